@@ -1,0 +1,257 @@
+//! Device memory: slabs from a pool with a hard cap, cut up by arenas.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use cudarc::driver::sys::{self, CUresult};
+use parking_lot::Mutex;
+
+use super::abi::Span;
+use super::{CudaError, Device, Result};
+
+/// Every buffer starts on, and is padded to, a multiple of this, so kernels may read whole vectors.
+const ALIGNMENT: usize = 16;
+
+/// Gives every buffer an allocation of its own, so that a memory checker sees each one's bounds.
+static EXACT: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("GPU_SINK_EXACT_ALLOCATIONS").is_some());
+
+/// An array on the device. It owns nothing: its arena does.
+#[derive(Debug)]
+pub struct Buffer<T> {
+    ptr: u64,
+    len: usize,
+    item: PhantomData<T>,
+}
+
+impl<T> Clone for Buffer<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Buffer<T> {}
+
+/// No array: a null pointer to kernels.
+impl<T> Default for Buffer<T> {
+    fn default() -> Self {
+        Self::at(0, 0)
+    }
+}
+
+impl<T> Buffer<T> {
+    fn at(ptr: u64, len: usize) -> Self {
+        Self {
+            ptr,
+            len,
+            item: PhantomData,
+        }
+    }
+
+    pub fn ptr(self) -> u64 {
+        self.ptr
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self::at(
+            self.ptr + (range.start * size_of::<T>()) as u64,
+            range.len(),
+        )
+    }
+
+    /// The address of one item.
+    pub fn item(self, index: usize) -> u64 {
+        self.slice(index..index).ptr
+    }
+
+    pub fn bytes(self) -> Buffer<u8> {
+        Buffer::at(self.ptr, self.len * size_of::<T>())
+    }
+
+    pub fn span(self) -> Span {
+        Span {
+            data: self.ptr,
+            size: self.bytes().len as u64,
+        }
+    }
+}
+
+/// Takes device memory on demand up to a cap, reuses it, and frees it all when dropped.
+pub struct DevicePool {
+    device: Arc<Device>,
+    limit: usize,
+    slab_size: usize,
+    state: Mutex<PoolState>,
+}
+
+#[derive(Default)]
+struct PoolState {
+    idle: Vec<Buffer<u8>>,
+    allocated: usize,
+    peak: usize,
+}
+
+impl DevicePool {
+    pub fn new(device: Arc<Device>, limit: usize) -> Arc<Self> {
+        // Few enough allocations to be cheap, small enough that their unused ends do not matter.
+        let slab_size = if *EXACT {
+            0
+        } else {
+            1 << (limit / 128).clamp(1, 64 << 20).ilog2()
+        };
+        Arc::new(Self {
+            device,
+            limit,
+            slab_size,
+            state: Mutex::default(),
+        })
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    pub fn peak(&self) -> usize {
+        self.state.lock().peak
+    }
+
+    fn take(&self, least: usize) -> Result<Buffer<u8>> {
+        // Sizes are rounded to a few classes, so that slabs fit later requests.
+        let size = match least.max(self.slab_size) {
+            size if *EXACT => size,
+            size => size.next_multiple_of(1 << size.ilog2().saturating_sub(4)),
+        };
+        let mut state = self.state.lock();
+        let fits = |index: &usize| (size..=size + size / 4).contains(&state.idle[*index].len);
+        if let Some(best) = (0..state.idle.len())
+            .filter(fits)
+            .min_by_key(|&i| state.idle[i].len)
+        {
+            return Ok(state.idle.swap_remove(best));
+        }
+        loop {
+            if state.allocated + size <= self.limit
+                && let Some(slab) = self.allocate(size)?
+            {
+                state.allocated += size;
+                state.peak = state.peak.max(state.allocated);
+                return Ok(slab);
+            }
+            let idle = state
+                .idle
+                .pop()
+                .ok_or(CudaError::OutOfMemory { requested: least })?;
+            state.allocated -= idle.len;
+            self.free(idle);
+        }
+    }
+
+    fn allocate(&self, size: usize) -> Result<Option<Buffer<u8>>> {
+        let (mut ptr, mut status) = (0, CUresult::CUDA_SUCCESS);
+        let outcome = self.device.call("cuMemAlloc", || {
+            // SAFETY: the pointer is to a local.
+            status = unsafe { sys::cuMemAlloc_v2(&mut ptr, size) };
+            status
+        });
+        match status {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
+            _ => outcome.map(|()| Some(Buffer::at(ptr, size))),
+        }
+    }
+
+    fn free(&self, slab: Buffer<u8>) {
+        // SAFETY: the slab is a whole allocation of this pool. Only a lost device fails here.
+        let _ = self
+            .device
+            .call("cuMemFree", || unsafe { sys::cuMemFree_v2(slab.ptr) });
+    }
+
+    fn give_back(&self, slab: Buffer<u8>) {
+        let mut state = self.state.lock();
+        if *EXACT {
+            state.allocated -= slab.len;
+            self.free(slab);
+        } else {
+            state.idle.push(slab);
+        }
+    }
+}
+
+impl Drop for DevicePool {
+    fn drop(&mut self) {
+        for slab in std::mem::take(&mut self.state.get_mut().idle) {
+            self.free(slab);
+        }
+    }
+}
+
+/// Hands out buffers that die together. Work that uses them must be over before it is dropped.
+pub struct Arena {
+    pool: Arc<DevicePool>,
+    /// Each slab, with the bytes of it that are in use.
+    slabs: Vec<(Buffer<u8>, usize)>,
+}
+
+/// How full an arena was at some time.
+pub struct Mark(Vec<usize>);
+
+impl Arena {
+    /// Older slabs are taken as full, which keeps an allocation's cost flat.
+    const OPEN_SLABS: usize = 16;
+
+    pub fn new(pool: &Arc<DevicePool>) -> Self {
+        Self {
+            pool: Arc::clone(pool),
+            slabs: Vec::new(),
+        }
+    }
+
+    pub fn alloc<T>(&mut self, len: usize) -> Result<Buffer<T>> {
+        let size = (len * size_of::<T>()).max(1).next_multiple_of(ALIGNMENT);
+        let open = self.slabs.len().saturating_sub(Self::OPEN_SLABS)..self.slabs.len();
+        let room = |index: &usize| self.slabs[*index].0.len - self.slabs[*index].1;
+        let index = match open.filter(|i| room(i) >= size && !*EXACT).min_by_key(room) {
+            Some(index) => index,
+            None => {
+                self.slabs.push((self.pool.take(size)?, 0));
+                self.slabs.len() - 1
+            }
+        };
+        let (slab, used) = &mut self.slabs[index];
+        *used += size;
+        Ok(Buffer::at(slab.item(*used - size), len))
+    }
+
+    pub(super) fn mark(&self) -> Mark {
+        Mark(self.slabs.iter().map(|(_, used)| *used).collect())
+    }
+
+    /// Makes the buffers handed out since `mark` available again, to this arena alone.
+    pub(super) fn rewind(&mut self, mark: Mark) {
+        for (index, (_, used)) in self.slabs.iter_mut().enumerate() {
+            *used = mark.0.get(index).copied().unwrap_or(0);
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        for (slab, _) in self.slabs.drain(..) {
+            self.pool.give_back(slab);
+        }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}

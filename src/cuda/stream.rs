@@ -1,0 +1,132 @@
+//! An ordered queue of copies and launches.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::{Buffer, Device, Kernel, Pinned, Result};
+
+pub struct Stream {
+    device: Arc<Device>,
+    handle: sys::CUstream,
+    /// Waiting on this event sleeps, where waiting on the stream would spin on a core.
+    event: sys::CUevent,
+    /// Sources of queued uploads, kept out of reach until the next wait.
+    uploading: Vec<Pinned>,
+}
+
+// SAFETY: streams and events may be used from any thread.
+unsafe impl Send for Stream {}
+
+impl Stream {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let mut stream = Self {
+            device: Arc::clone(device),
+            handle: null_mut(),
+            event: null_mut(),
+            uploading: Vec::new(),
+        };
+        let non_blocking = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let sleeping = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
+            | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the pointers are to fields of a local.
+        unsafe {
+            device.call("cuStreamCreate", || {
+                sys::cuStreamCreate(&mut stream.handle, non_blocking)
+            })?;
+            device.call("cuEventCreate", || {
+                sys::cuEventCreate(&mut stream.event, sleeping)
+            })?;
+        }
+        Ok(stream)
+    }
+
+    pub fn launch<K: Kernel>(&self, blocks: usize, mut args: K) -> Result<()> {
+        if blocks == 0 {
+            return Ok(());
+        }
+        let function = self.device.function(K::NAME)?;
+        let mut params = [(&raw mut args).cast()];
+        let (blocks, params) = (blocks as u32, params.as_mut_ptr());
+        // SAFETY: the kernel takes one `K`, from the same header; the driver copies it now.
+        self.device.call(K::NAME, || unsafe {
+            sys::cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                K::THREADS,
+                1,
+                1,
+                0,
+                self.handle,
+                params,
+                null_mut(),
+            )
+        })
+    }
+
+    pub fn fill(&self, bytes: Buffer<u8>, value: u8) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: only device memory is touched.
+        self.device.call("cuMemsetD8Async", || unsafe {
+            sys::cuMemsetD8Async(bytes.ptr(), value, bytes.len(), self.handle)
+        })
+    }
+
+    /// Queues a copy that fills `to`. The next `wait` hands `from` back.
+    pub fn upload(&mut self, from: Pinned, to: Buffer<u8>) -> Result<()> {
+        let source = from[..to.len()].as_ptr();
+        self.uploading.push(from);
+        // SAFETY: the source is long enough, and `uploading` holds it until the copy is done.
+        self.device.call("cuMemcpyHtoDAsync", || unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to.ptr(), source.cast(), to.len(), self.handle)
+        })
+    }
+
+    /// Copies `from` to the start of `to`, and waits for it.
+    pub fn download(&mut self, from: Buffer<u8>, to: &mut Pinned) -> Result<()> {
+        let target = to[..from.len()].as_mut_ptr();
+        // SAFETY: the target is long enough, and stays borrowed until the wait is over.
+        self.device.call("cuMemcpyDtoHAsync", || unsafe {
+            sys::cuMemcpyDtoHAsync_v2(target.cast(), from.ptr(), from.len(), self.handle)
+        })?;
+        self.wait().map(drop)
+    }
+
+    /// Waits for all queued work, and returns the buffers that were being uploaded.
+    pub fn wait(&mut self) -> Result<Vec<Pinned>> {
+        // SAFETY: both handles are this stream's own.
+        unsafe {
+            self.device.call("cuEventRecord", || {
+                sys::cuEventRecord(self.event, self.handle)
+            })?;
+            self.device
+                .call("cuEventSynchronize", || sys::cuEventSynchronize(self.event))?;
+        }
+        Ok(std::mem::take(&mut self.uploading))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: each handle was created by `new` and is destroyed once. A device that fails
+        // these calls runs nothing any more.
+        unsafe {
+            if !self.event.is_null() {
+                let _ = self.wait();
+                let _ = self
+                    .device
+                    .call("cuEventDestroy", || sys::cuEventDestroy_v2(self.event));
+            }
+            if !self.handle.is_null() {
+                let _ = self
+                    .device
+                    .call("cuStreamDestroy", || sys::cuStreamDestroy_v2(self.handle));
+            }
+        }
+    }
+}

@@ -1,0 +1,182 @@
+// A stand-in for libcuda that runs every call at once, on the host. For tests only.
+//
+// Each allocation ends at a guard page and starts out as garbage, and copies are checked against
+// their allocation. Tests bring about failures through `emulator_set`.
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "fibers.h"
+
+namespace {
+
+enum Status {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NOT_FOUND = 500,
+  ILLEGAL_ADDRESS = 700,
+  LAUNCH_FAILED = 719,
+};
+
+constexpr size_t PAGE = 4096;
+
+std::mutex mutex;
+std::map<uintptr_t, size_t> allocations;
+Status sticky = SUCCESS;
+
+// The `*_left` values count down to a failure; a negative one never gets there.
+std::map<std::string, long long> settings = {
+    {"driver_version", 12090}, {"devices", 2},           {"compute_major", 9},
+    {"memory", 16ll << 30},    {"allocated", 0},         {"peak_allocated", 0},
+    {"launches", 0},           {"allocations_left", -1}, {"launches_left", -1},
+};
+
+std::map<std::string, emulator::KernelEntry>& kernels() {
+  static std::map<std::string, emulator::KernelEntry> kernels;
+  return kernels;
+}
+
+size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
+
+template <class Work>
+Status locked(Work work) {
+  std::lock_guard<std::mutex> lock(mutex);
+  return sticky ? sticky : work();
+}
+
+template <class Work>
+Status on_device_range(uintptr_t start, size_t size, Work work) {
+  return locked([&] {
+    auto next = allocations.upper_bound(start);
+    if (next == allocations.begin()) return sticky = ILLEGAL_ADDRESS;
+    --next;
+    if (start + size > next->first + next->second) return sticky = ILLEGAL_ADDRESS;
+    work(reinterpret_cast<void*>(start));
+    return SUCCESS;
+  });
+}
+
+template <class T, class U>
+Status answer(T* out, U value) {
+  *out = T(value);
+  return SUCCESS;
+}
+
+}  // namespace
+
+bool emulator::register_kernel(const char* name, KernelEntry kernel) {
+  return kernels().emplace(name, kernel).second;
+}
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void emulator_set(const char* name, long long value) {
+  std::lock_guard<std::mutex> lock(mutex);
+  settings.at(name) = value;
+}
+
+long long emulator_get(const char* name) {
+  std::lock_guard<std::mutex> lock(mutex);
+  return settings.at(name);
+}
+
+Status cuInit(unsigned) { return SUCCESS; }
+Status cuDriverGetVersion(int* out) { return answer(out, emulator_get("driver_version")); }
+Status cuDeviceGetCount(int* out) { return answer(out, emulator_get("devices")); }
+Status cuDeviceGet(int* out, int ordinal) { return answer(out, ordinal); }
+Status cuDeviceTotalMem_v2(size_t* out, int) { return answer(out, emulator_get("memory")); }
+
+Status cuDeviceGetName(char* out, int size, int) {
+  snprintf(out, size, "Kernel emulator");
+  return SUCCESS;
+}
+
+Status cuDeviceGetAttribute(int* out, int attribute, int) {
+  constexpr int COMPUTE_CAPABILITY_MAJOR = 75;
+  return answer(out, attribute == COMPUTE_CAPABILITY_MAJOR ? emulator_get("compute_major") : 0);
+}
+
+Status cuDevicePrimaryCtxRetain(uintptr_t* out, int) { return answer(out, 1); }
+Status cuCtxPushCurrent_v2(void*) { return SUCCESS; }
+Status cuCtxPopCurrent_v2(void**) { return SUCCESS; }
+Status cuModuleLoadData(uintptr_t* out, const void*) { return answer(out, 1); }
+Status cuStreamCreate(uintptr_t* out, unsigned) { return answer(out, 1); }
+Status cuStreamDestroy_v2(void*) { return SUCCESS; }
+Status cuEventCreate(uintptr_t* out, unsigned) { return answer(out, 1); }
+Status cuEventDestroy_v2(void*) { return SUCCESS; }
+Status cuEventRecord(void*, void*) { return SUCCESS; }
+Status cuEventSynchronize(void*) { return locked([] { return SUCCESS; }); }
+Status cuMemHostRegister_v2(void*, size_t, unsigned) { return SUCCESS; }
+Status cuMemHostUnregister(void*) { return SUCCESS; }
+Status cuMemHostGetDevicePointer_v2(void** out, void* host, unsigned) { return answer(out, host); }
+
+Status cuModuleGetFunction(emulator::KernelEntry* out, void*, const char* name) {
+  auto found = kernels().find(name);
+  return found == kernels().end() ? NOT_FOUND : answer(out, found->second);
+}
+
+Status cuMemGetInfo_v2(size_t* free, size_t* total) {
+  return locked([&] {
+    *total = settings["memory"];
+    return answer(free, std::max(0ll, settings["memory"] - settings["allocated"]));
+  });
+}
+
+Status cuMemAlloc_v2(uintptr_t* out, size_t size) {
+  return locked([&] {
+    long long allocated = settings["allocated"] + size;
+    if (settings["allocations_left"]-- == 0 || allocated > settings["memory"]) return OUT_OF_MEMORY;
+    size_t usable = whole_pages(size);
+    char* base = static_cast<char*>(
+        mmap(nullptr, usable + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    if (base == MAP_FAILED || mprotect(base + PAGE, usable, PROT_READ | PROT_WRITE)) return OUT_OF_MEMORY;
+    char* start = base + PAGE + usable - size;
+    memset(start, 0xA5, size);
+    allocations[uintptr_t(start)] = size;
+    settings["allocated"] = allocated;
+    settings["peak_allocated"] = std::max(settings["peak_allocated"], allocated);
+    return answer(out, start);
+  });
+}
+
+Status cuMemFree_v2(uintptr_t start) {
+  std::lock_guard<std::mutex> lock(mutex);
+  auto found = allocations.find(start);
+  if (found == allocations.end()) return sticky = INVALID_VALUE;
+  munmap(reinterpret_cast<void*>(start / PAGE * PAGE - PAGE), whole_pages(found->second) + 2 * PAGE);
+  settings["allocated"] -= found->second;
+  allocations.erase(found);
+  return sticky;
+}
+
+Status cuMemsetD8Async(uintptr_t to, unsigned char value, size_t size, void*) {
+  return on_device_range(to, size, [&](void* device) { memset(device, value, size); });
+}
+
+Status cuMemcpyHtoDAsync_v2(uintptr_t to, const void* from, size_t size, void*) {
+  return on_device_range(to, size, [&](void* device) { memcpy(device, from, size); });
+}
+
+Status cuMemcpyDtoHAsync_v2(void* to, uintptr_t from, size_t size, void*) {
+  return on_device_range(from, size, [&](void* device) { memcpy(to, device, size); });
+}
+
+Status cuLaunchKernel(emulator::KernelEntry kernel, unsigned blocks, unsigned, unsigned,
+                      unsigned threads, unsigned, unsigned, unsigned, void*, void** params, void**) {
+  return locked([&] {
+    settings["launches"]++;
+    if (settings["launches_left"]-- == 0 || !emulator::run_grid(kernel, params[0], blocks, threads))
+      return sticky = LAUNCH_FAILED;
+    return SUCCESS;
+  });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
