@@ -65,6 +65,13 @@ inline unsigned __ballot_sync(unsigned mask, int predicate) {
   return ballot & mask;
 }
 
+inline unsigned __match_any_sync(unsigned mask, unsigned value) {
+  const unsigned long long* values = emulator::warp_exchange(mask, value);
+  unsigned peers = 0;
+  for (unsigned lane = 0; lane < 32; lane++) peers |= unsigned(values[lane] == value) << lane;
+  return peers & mask;
+}
+
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }

@@ -3,7 +3,9 @@
 
 namespace cub {
 
-template <class T, int THREADS>
+enum BlockScanAlgorithm { BLOCK_SCAN_RAKING, BLOCK_SCAN_WARP_SCANS };
+
+template <class T, int THREADS, BlockScanAlgorithm = BLOCK_SCAN_RAKING>
 struct BlockScan {
   struct TempStorage {
     T items[THREADS];

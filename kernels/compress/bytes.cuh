@@ -1,0 +1,66 @@
+// What the compressors share: unaligned loads, and byte counts.
+#pragma once
+
+#include "../common.cuh"
+#include "../abi/compress.h"
+
+namespace compress {
+
+DEVICE u32 lane_id() { return threadIdx.x % WARP; }
+DEVICE u32 warp_id() { return threadIdx.x / WARP; }
+DEVICE u32 lanes_below() { return (1u << lane_id()) - 1; }
+DEVICE u32 floor_log2(u32 value) { return 31 - __clz(value); }
+
+// Combines the values of each `LANES` neighbours, and gives all of them the result.
+template <u32 LANES = WARP, class Op>
+DEVICE u32 all_reduce(u32 value, Op op) {
+#pragma unroll
+  for (u32 flip = 1; flip < LANES; flip *= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, flip));
+  return value;
+}
+
+struct Plus {
+  __device__ u32 operator()(u32 a, u32 b) const { return a + b; }
+};
+
+// Bytes from any address, in registers.
+template <u32 WORDS>
+struct Bytes {
+  static constexpr u32 SIZE = 4 * WORDS;
+  u32 words[WORDS];
+
+  // Reads only the aligned words that hold the first `valid` bytes, of which there must be some.
+  // The bytes after those are arbitrary.
+  __device__ __forceinline__ explicit Bytes(const u8* from, u32 valid = SIZE) {
+    u32 skew = uintptr_t(from) & 3;
+    const u32* aligned = reinterpret_cast<const u32*>(from - skew);
+    u32 low = aligned[0];
+#pragma unroll
+    for (u32 i = 0; i < WORDS; i++) {
+      u32 high = 4 * (i + 1) < skew + valid ? aligned[i + 1] : 0;
+      words[i] = __funnelshift_r(low, high, 8 * skew);
+      low = high;
+    }
+  }
+
+  __device__ __forceinline__ u32 byte(u32 at) const { return words[at / 4] >> (at % 4 * 8) & 255; }
+};
+
+constexpr u32 BYTE_VALUES = 256;
+
+// A block of one thread for each byte value counts them. Returns the count of the thread's own.
+DEVICE u32 count_bytes(u32 (&counts)[BYTE_VALUES], const u8* data, u32 size) {
+  using Chunk = Bytes<4>;
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  for (u32 at = threadIdx.x * Chunk::SIZE; at < size; at += BYTE_VALUES * Chunk::SIZE) {
+    Chunk chunk(data + at, size - at);
+#pragma unroll
+    for (u32 i = 0; i < Chunk::SIZE; i++)
+      if (at + i < size) atomicAdd(&counts[chunk.byte(i)], 1u);
+  }
+  __syncthreads();
+  return counts[threadIdx.x];
+}
+
+}  // namespace compress
