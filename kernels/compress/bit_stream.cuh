@@ -8,6 +8,10 @@ namespace compress {
 constexpr u32 ZSTD_THREADS = EncodeZstdArgs::THREADS;
 static_assert(ZSTD_THREADS == BYTE_VALUES, "a thread stands for a byte value");
 
+struct BitField {
+  u32 value, bits;
+};
+
 // For table descriptions, which are short and serial.
 struct SerialBits {
   u8* out;
@@ -24,7 +28,7 @@ struct SerialBits {
 // Threads append in their order to a ring in shared memory, which drains in whole words.
 // All threads make every call together.
 class BitStream {
-  static constexpr u32 RING_WORDS = 4096;
+  static constexpr u32 RING_WORDS = 2048;
   using Scan = cub::BlockScan<u32, ZSTD_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
 
  public:
@@ -42,9 +46,9 @@ class BitStream {
     u32 word, fill;
     u64 pending = 0;
 
-    __device__ __forceinline__ void put(u32 value, u32 bits) {
-      pending |= u64(value) << fill;
-      fill += bits;
+    __device__ __forceinline__ void put(BitField field) {
+      pending |= u64(field.value) << fill;
+      fill += field.bits;
       if (fill < 32) return;
       atomicOr(&ring[word++ % RING_WORDS], u32(pending));
       pending >>= 32;

@@ -1,4 +1,4 @@
-// What the compressors share: unaligned loads, and byte counts.
+// What the compressors share: warp helpers, unaligned loads, and byte counts.
 #pragma once
 
 #include "../common.cuh"
@@ -44,7 +44,23 @@ struct Bytes {
   }
 
   __device__ __forceinline__ u32 byte(u32 at) const { return words[at / 4] >> (at % 4 * 8) & 255; }
+
+  __device__ __forceinline__ u32 word(u32 at) const {
+    return at % 4 ? __funnelshift_r(words[at / 4], words[at / 4 + 1], at % 4 * 8) : words[at / 4];
+  }
+
+  // How many bytes agree with those of `other`, from word `first` on.
+  __device__ __forceinline__ u32 common_prefix(const Bytes& other, u32 first = 0) const {
+    u32 agreed = SIZE, difference = 1;
+#pragma unroll
+    for (u32 i = WORDS; i-- > first;)
+      if (words[i] != other.words[i]) agreed = 4 * i, difference = words[i] ^ other.words[i];
+    return agreed - 4 * first + (__ffs(difference) - 1) / 8;
+  }
 };
+
+// Only the high bits are well mixed.
+DEVICE u32 hash_words(u32 first, u32 second = 0) { return first * 0x9E3779B1u + second * 0x85EBCA77u; }
 
 constexpr u32 BYTE_VALUES = 256;
 

@@ -12,10 +12,6 @@ struct __align__(4) FseStep {
   i16 next_bias;  // the rest of the state, plus this, is an index into `next_states`
 };
 
-struct BitField {
-  u32 value, bits;
-};
-
 // A state is the index of a cell plus the number of cells. No symbol gets the format's
 // "less than one" share, so cells are spread by a formula.
 struct FseTable {

@@ -86,7 +86,7 @@ class LiteralsSection {
       }
       stream.append(bits, [&](BitStream::Writer& writer) {
 #pragma unroll
-        for (u32 i = Chunk::SIZE / 2; i-- > 0;) writer.put(pairs[i].value, pairs[i].bits);
+        for (u32 i = Chunk::SIZE / 2; i-- > 0;) writer.put(pairs[i]);
       });
     }
     stream.put_end_mark();

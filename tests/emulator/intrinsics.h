@@ -58,6 +58,12 @@ T __shfl_xor_sync(unsigned mask, T value, unsigned flip) {
   return __shfl_sync(mask, value, threadIdx.x ^ flip);
 }
 
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
+  unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane);
+}
+
 inline unsigned __ballot_sync(unsigned mask, int predicate) {
   const unsigned long long* votes = emulator::warp_exchange(mask, predicate != 0);
   unsigned ballot = 0;
@@ -76,6 +82,12 @@ inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
 inline int __clzll(unsigned long long value) { return value ? __builtin_clzll(value) : 64; }
+
+inline unsigned __brev(unsigned value) {
+  value = (value & 0x55555555) << 1 | (value >> 1 & 0x55555555);
+  value = (value & 0x33333333) << 2 | (value >> 2 & 0x33333333);
+  return __builtin_bswap32((value & 0x0F0F0F0F) << 4 | (value >> 4 & 0x0F0F0F0F));
+}
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return unsigned((uint64_t(high) << 32 | low) >> (shift & 31));

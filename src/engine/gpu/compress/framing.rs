@@ -4,19 +4,12 @@
 //! bytes that stay as they are. Those bytes are not copied; their spans point at the input.
 
 use super::Codec;
-use crate::cuda::abi::{CompressBlock, Span};
+use crate::cuda::abi::{BlockBody, CompressBlock, MAX_REGION_LOG, Span};
 use crate::cuda::{Lane, Result};
 
 const ZSTD_MAGIC: u32 = 0xFD2F_B528;
-const ZSTD_WINDOW_LOG: u32 = 22;
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Body {
-    pub size: u32,
-    pub leading_literals: u32,
-    pub trailing_literals: u32,
-    pub first_match_length: u32,
-}
+const ZSTD_WINDOW_LOG: u32 = MAX_REGION_LOG;
+pub(super) const ZSTD_BLOCK_HEADER_SIZE: usize = 3;
 
 #[derive(Clone, Copy)]
 enum Piece {
@@ -34,7 +27,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn add_page(&mut self, codec: Codec, blocks: &[CompressBlock], bodies: &[Body]) {
+    pub fn add_page(&mut self, codec: Codec, blocks: &[CompressBlock], bodies: &[BlockBody]) {
         let size = blocks.iter().map(|block| u64::from(block.size)).sum();
         match codec {
             Codec::Zstd => {
@@ -65,7 +58,7 @@ impl Output {
             .collect())
     }
 
-    fn add_zstd_blocks(&mut self, blocks: &[CompressBlock], bodies: &[Body]) {
+    fn add_zstd_blocks(&mut self, blocks: &[CompressBlock], bodies: &[BlockBody]) {
         if blocks.is_empty() {
             self.header(|out| zstd_raw_block_header(out, 0, true));
         }
@@ -84,7 +77,7 @@ impl Output {
     fn add_elements(
         &mut self,
         blocks: &[CompressBlock],
-        bodies: &[Body],
+        bodies: &[BlockBody],
         announce: fn(&mut Vec<u8>, u64, Option<u32>),
     ) {
         let mut literals = Vec::new();
@@ -153,7 +146,7 @@ fn zstd_frame_header(out: &mut Vec<u8>, size: u64) {
 }
 
 fn zstd_raw_block_header(out: &mut Vec<u8>, size: u32, is_last: bool) {
-    out.extend(&(size << 3 | u32::from(is_last)).to_le_bytes()[..3]);
+    out.extend(&(size << 3 | u32::from(is_last)).to_le_bytes()[..ZSTD_BLOCK_HEADER_SIZE]);
 }
 
 fn varint(out: &mut Vec<u8>, mut value: u64) {
