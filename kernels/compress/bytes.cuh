@@ -15,7 +15,8 @@ DEVICE u32 floor_log2(u32 value) { return 31 - __clz(value); }
 template <u32 LANES = WARP, class Op>
 DEVICE u32 all_reduce(u32 value, Op op) {
 #pragma unroll
-  for (u32 flip = 1; flip < LANES; flip *= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, flip));
+  for (u32 flip = 1; flip < LANES; flip *= 2)
+    value = op(value, __shfl_xor_sync(ALL_LANES, value, flip));
   return value;
 }
 
@@ -23,7 +24,17 @@ struct Plus {
   __device__ u32 operator()(u32 a, u32 b) const { return a + b; }
 };
 
-// Bytes from any address, in registers.
+// Bytes at any address, as the aligned words that hold them.
+struct Source {
+  const u32* words;
+  u32 skew;
+
+  __device__ __forceinline__ explicit Source(const u8* bytes)
+      : words(reinterpret_cast<const u32*>(uintptr_t(bytes) & ~uintptr_t(3))),
+        skew(uintptr_t(bytes) & 3) {}
+};
+
+// Bytes in registers.
 template <u32 WORDS>
 struct Bytes {
   static constexpr u32 SIZE = 4 * WORDS;
@@ -31,9 +42,9 @@ struct Bytes {
 
   // Reads only the aligned words that hold the first `valid` bytes, of which there must be some.
   // The bytes after those are arbitrary.
-  __device__ __forceinline__ explicit Bytes(const u8* from, u32 valid = SIZE) {
-    u32 skew = uintptr_t(from) & 3;
-    const u32* aligned = reinterpret_cast<const u32*>(from - skew);
+  __device__ __forceinline__ Bytes(Source source, u32 at, u32 valid = SIZE) {
+    u32 skew = (source.skew + at) % 4;
+    const u32* aligned = source.words + (source.skew + at) / 4;
     u32 low = aligned[0];
 #pragma unroll
     for (u32 i = 0; i < WORDS; i++) {
@@ -55,12 +66,21 @@ struct Bytes {
 #pragma unroll
     for (u32 i = WORDS; i-- > first;)
       if (words[i] != other.words[i]) agreed = 4 * i, difference = words[i] ^ other.words[i];
-    return agreed - 4 * first + (__ffs(difference) - 1) / 8;
+    return agreed - 4 * first + u32(__ffs(difference) - 1) / 8;
   }
 };
 
 // Only the high bits are well mixed.
-DEVICE u32 hash_words(u32 first, u32 second = 0) { return first * 0x9E3779B1u + second * 0x85EBCA77u; }
+DEVICE u32 hash_words(u32 first, u32 second = 0) {
+  return first * 0x9E3779B1u + second * 0x85EBCA77u;
+}
+
+// Calls `work` with the least of `size` and FULL. The usual case gets code without bounds checks.
+template <u32 FULL, class Work>
+DEVICE void with_size_up_to(u32 size, Work work) {
+  if (size >= FULL) work(FULL);
+  else work(size);
+}
 
 constexpr u32 BYTE_VALUES = 256;
 
@@ -69,12 +89,13 @@ DEVICE u32 count_bytes(u32 (&counts)[BYTE_VALUES], const u8* data, u32 size) {
   using Chunk = Bytes<4>;
   counts[threadIdx.x] = 0;
   __syncthreads();
-  for (u32 at = threadIdx.x * Chunk::SIZE; at < size; at += BYTE_VALUES * Chunk::SIZE) {
-    Chunk chunk(data + at, size - at);
+  for (u32 at = threadIdx.x * Chunk::SIZE; at < size; at += BYTE_VALUES * Chunk::SIZE)
+    with_size_up_to<Chunk::SIZE>(size - at, [&](u32 valid) {
+      Chunk chunk(Source(data), at, valid);
 #pragma unroll
-    for (u32 i = 0; i < Chunk::SIZE; i++)
-      if (at + i < size) atomicAdd(&counts[chunk.byte(i)], 1u);
-  }
+      for (u32 i = 0; i < Chunk::SIZE; i++)
+        if (i < valid) atomicAdd(&counts[chunk.byte(i)], 1u);
+    });
   __syncthreads();
   return counts[threadIdx.x];
 }

@@ -15,22 +15,38 @@ constexpr u32 MEASURED_LENGTH = 60;
 struct Place {
   using Window = Bytes<4>;
   static constexpr u32 BEHIND = 4, AHEAD = Window::SIZE - BEHIND;
+  // More room than this makes no difference, not even to which words are read.
+  static constexpr u32 AMPLE_ROOM = MEASURED_LENGTH + 4;
 
-  const u8* region;
+  Source region;
   u32 position;
   u32 room;  // for a match; 0 if none can start here
   Window window;
 
-  __device__ __forceinline__ Place(const u8* region, u32 position, u32 end)
+  __device__ __forceinline__ Place(Source region, u32 position, u32 room)
       : region(region),
         position(position),
-        room(position >= BEHIND && position + MIN_MATCH <= end ? end - position : 0),
-        window(room ? region + position - BEHIND : region, room ? BEHIND + room : 1) {}
+        room(room),
+        window(region, room ? position - BEHIND : 0, room ? BEHIND + room : 1) {}
 
   __device__ __forceinline__ u32 short_hash() const { return hash_words(window.words[1]); }
-  __device__ __forceinline__ u32 long_hash() const { return hash_words(window.words[1], window.words[2]); }
+  __device__ __forceinline__ u32 long_hash() const {
+    return hash_words(window.words[1], window.words[2]);
+  }
   __device__ __forceinline__ bool has_long_key() const { return room >= 8; }
 };
+
+// Calls `work` with this thread's place in the tile at `tile_start`, where matches stop at `end`.
+// Nearly all tiles have ample room, and get code without bounds checks.
+template <class Work>
+DEVICE void with_place(Source region, u32 tile_start, u32 end, Work work) {
+  u32 position = tile_start + threadIdx.x;
+  if (tile_start > 0 && tile_start + MATCH_TILE + Place::AMPLE_ROOM <= end)
+    work(Place(region, position, Place::AMPLE_ROOM));
+  else
+    work(Place(region, position,
+               position >= Place::BEHIND && position + MIN_MATCH <= end ? end - position : 0));
+}
 
 // Remembers where keys were seen. An entry is a position above some more bits of the hash. Among
 // the writers of a slot the first position of the latest tile wins, so their order has no effect,
@@ -42,43 +58,52 @@ struct HashTable {
   __device__ __forceinline__ u32& slot(u32 hash) { return slots[hash >> (32 - HASH_SLOTS_LOG)]; }
 
   __device__ __forceinline__ void insert(u32 hash, u32 position) {
-    atomicMax(&slot(hash), (position ^ (MATCH_TILE - 1)) << TAG_BITS | tag(hash));
+    atomicMax(&slot(hash), position << TAG_BITS ^ mask(hash));
   }
 
-  // The distance back to where the key may have been seen, or else `otherwise`.
-  __device__ __forceinline__ u32 offset(u32 hash, u32 position, u32 otherwise) {
-    u32 entry = slot(hash), seen = entry >> TAG_BITS ^ (MATCH_TILE - 1);
-    return entry % (1 << TAG_BITS) == tag(hash) && seen < position ? position - seen : otherwise;
+  // Where the key may have been seen. A wrong tag turns into a position beyond any region.
+  __device__ __forceinline__ u32 find(u32 hash) {
+    u32 entry = slot(hash) ^ mask(hash);
+    return __funnelshift_r(entry, entry, TAG_BITS);
   }
 
-  DEVICE u32 tag(u32 hash) { return (hash >> (32 - HASH_SLOTS_LOG - TAG_BITS)) % (1 << TAG_BITS); }
+  // The tag, below the bits that reverse the order within a tile.
+  DEVICE u32 mask(u32 hash) {
+    return (MATCH_TILE - 1) << TAG_BITS |
+           (hash >> (32 - HASH_SLOTS_LOG - TAG_BITS)) % (1 << TAG_BITS);
+  }
 };
 
 struct SeenKeys {
   HashTable short_keys, long_keys;
 
   __device__ void clear() {
-    for (u32 i = threadIdx.x; i < 1 << HASH_SLOTS_LOG; i += MATCH_TILE) short_keys.slots[i] = long_keys.slots[i] = 0;
+    for (u32 i = threadIdx.x; i < 1 << HASH_SLOTS_LOG; i += MATCH_TILE)
+      short_keys.slots[i] = long_keys.slots[i] = 0;
   }
 
   __device__ __forceinline__ void insert(const Place& place) {
     if (place.room) short_keys.insert(place.short_hash(), place.position);
-    if (place.has_long_key() && place.position % LONG_KEY_STEP == 0) long_keys.insert(place.long_hash(), place.position);
+    if (place.has_long_key() && place.position % LONG_KEY_STEP == 0)
+      long_keys.insert(place.long_hash(), place.position);
   }
 
   // Inserts a tile, and returns the most promising offset for each of its positions, or 0.
   __device__ __forceinline__ u32 exchange(const Place& place) {
-    u32 short_offset = 0, long_offset = 0;
-    auto look_up = [&] {
-      if (place.room) short_offset = short_keys.offset(place.short_hash(), place.position, short_offset);
-      if (place.has_long_key()) long_offset = long_keys.offset(place.long_hash(), place.position, long_offset);
-    };
-    look_up();
+    u32 short_before = short_keys.find(place.short_hash()),
+        long_before = long_keys.find(place.long_hash());
     __syncthreads();
     insert(place);
     __syncthreads();
-    look_up();
-    return long_offset ? long_offset : short_offset;
+    u32 seen = place.position;
+    auto prefer = [&](u32 found) { seen = found < place.position ? found : seen; };
+    prefer(short_before);
+    prefer(short_keys.find(place.short_hash()));
+    if (place.has_long_key()) {
+      prefer(long_before);
+      prefer(long_keys.find(place.long_hash()));
+    }
+    return place.position - seen;
   }
 };
 
@@ -87,6 +112,8 @@ struct SeenKeys {
 class Candidate {
   static constexpr u32 BEHIND_SHIFT = 5, LENGTH_SHIFT = 8, GAIN_SHIFT = 16;
   static constexpr i32 NONE = INT32_MIN;
+  using Step = Bytes<2>;
+  static_assert((MEASURED_LENGTH - Place::AHEAD) % Step::SIZE == 0);
 
  public:
   __device__ explicit Candidate(u32 literal_cost) : literal_cost(literal_cost) {}
@@ -97,17 +124,22 @@ class Candidate {
   __device__ __forceinline__ void consider(const Place& place, u32 offset, u32 cost) {
     if (offset == 0 || place.room == 0 || offset + Place::BEHIND > place.position) return;
     if (length() == MEASURED_LENGTH || offset == best_offset) return;
-    const u8* here = place.region + place.position;
-    Place::Window source(here - offset - Place::BEHIND, Place::BEHIND + place.room);
+    Place::Window source(place.region, place.position - offset - Place::BEHIND,
+                         Place::BEHIND + place.room);
     u32 length = place.window.common_prefix(source, Place::BEHIND / 4);
     u32 limit = Least()(place.room, MEASURED_LENGTH);
-    for (u32 compared = Place::AHEAD; length == compared && length < limit; compared += Place::Window::SIZE) {
-      Place::Window more(here + length, limit - length);
-      length += more.common_prefix(Place::Window(here + length - offset, limit - length));
+#pragma unroll 1
+    for (u32 compared = Place::AHEAD; length == compared && length < limit;
+         compared += Step::SIZE) {
+      u32 at = place.position + length;
+      // With ample room, a word more than a step makes every load unconditional.
+      u32 valid = place.room < Place::AMPLE_ROOM ? limit - length : Step::SIZE + 4;
+      length += Step(place.region, at, valid).common_prefix(Step(place.region, at - offset, valid));
     }
-    length = Least()(length, limit);
-    u32 behind = __clz(place.window.words[0] ^ source.words[0]) / 8;
-    i32 found = (length * literal_cost - cost) << GAIN_SHIFT | length << LENGTH_SHIFT | behind << BEHIND_SHIFT | lane_id();
+    if (place.room < MEASURED_LENGTH) length = Least()(length, place.room);
+    u32 behind = u32(__clz(place.window.words[0] ^ source.words[0])) / 8;
+    i32 found = (length * literal_cost - cost) << GAIN_SHIFT | length << LENGTH_SHIFT |
+                behind << BEHIND_SHIFT | lane_id();
     if (length >= MIN_MATCH && found > packed) packed = found, best_offset = offset;
   }
 
@@ -129,7 +161,8 @@ class Candidate {
     bool worth = gain > 0;
 #pragma unroll
     for (i32 distance = 1; distance <= 2; distance++)
-      worth &= __shfl_down_sync(ALL_LANES, gain, distance) <= gain + distance * i32(literal_cost) / 2;
+      worth &=
+          __shfl_down_sync(ALL_LANES, gain, distance) <= gain + distance * i32(literal_cost) / 2;
     return worth;
   }
 

@@ -79,9 +79,11 @@ struct FseTable {
     u32 low = lane_id(), high = low + WARP;
     u32 low_count = counts[low], high_count = counts[high];
     u32 total = all_reduce(low_count + high_count, Plus());
-    u32 low_used = __ballot_sync(ALL_LANES, low_count), high_used = __ballot_sync(ALL_LANES, high_count);
+    u32 low_used = __ballot_sync(ALL_LANES, low_count),
+        high_used = __ballot_sync(ALL_LANES, high_count);
     u32 used = __popc(low_used) + __popc(high_used);
-    u32 wanted_log = Greatest()(Greatest()(floor_log2(total), MIN_LOG + 1) - 1, floor_log2(used) + 2);
+    u32 wanted_log =
+        Greatest()(Greatest()(floor_log2(total), MIN_LOG + 1) - 1, floor_log2(used) + 2);
     u32 table_log = used == 1 ? 0 : Least()(wanted_log, max_log);
 
     auto rounded = [&](u32 count) {
@@ -115,7 +117,8 @@ struct FseTable {
       u32 share = shares[symbol];
       if (share == 0) continue;
       u32 most_bits = log - floor_log2(share);
-      steps[symbol] = {i16((most_bits << FseStep::SHIFT) - (share << most_bits)), i16(starts[symbol] - share)};
+      steps[symbol] = {i16((most_bits << FseStep::SHIFT) - (share << most_bits)),
+                       i16(starts[symbol] - share)};
     }
   }
 

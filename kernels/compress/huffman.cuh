@@ -11,6 +11,8 @@ struct HuffmanCode {
   static constexpr u32 WEIGHTS_MAX_LOG = 6;
   static constexpr u32 MAX_DIRECT_WEIGHTS = 128;
   static constexpr u32 MAX_CODED_WEIGHTS_SIZE = 127;
+  static constexpr u32 WARPS = ZSTD_THREADS / WARP;
+  using Scan = cub::BlockScan<u32, ZSTD_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
 
   u16 codes[BYTE_VALUES];  // the code, above its length
   u8 description[BYTE_VALUES];
@@ -20,17 +22,18 @@ struct HuffmanCode {
   u32 counts[BYTE_VALUES];  // the input
   u32 leaves[BYTE_VALUES];
   u32 packages[BYTE_VALUES];
-  u32 merged[2 * BYTE_VALUES];
+  __align__(16) u32 merged[2 * BYTE_VALUES];
   u8 lengths_by_rank[BYTE_VALUES];
   u8 weights[BYTE_VALUES];
+  u32 group_ranges[ZSTD_THREADS];  // of the symbols that share a weight and a warp
+  Scan::TempStorage scan;
   u32 last_symbol;
   FseTable weights_table;
 
   // Finds the optimal lengths for `used` symbols, two or more, and sets `total_bits`.
   __device__ void measure(u32 used) {
-    u32 symbol = threadIdx.x, count = counts[symbol], rank = 0;
-    for (u32 other = 0; other < BYTE_VALUES; other++) rank += counts[other] < count + (other < symbol);
-    rank -= BYTE_VALUES - used;
+    u32 symbol = threadIdx.x, count = counts[symbol];
+    u32 rank = rank_by_count(count) - (BYTE_VALUES - used);
     if (count) leaves[rank] = count;
     if (symbol == 0) total_bits = last_symbol = 0;
     if (symbol < FseTable::SYMBOLS) weights_table.counts[symbol] = 0;
@@ -39,7 +42,8 @@ struct HuffmanCode {
     __syncthreads();
     u32 length = count ? lengths_by_rank[rank] : 0;
     weights[symbol] = count ? lengths_by_rank[0] + 1 - length : 0;
-    u32 bits = all_reduce(count * length, Plus()), last = all_reduce(count ? symbol : 0, Greatest());
+    u32 bits = all_reduce(count * length, Plus()),
+        last = all_reduce(count ? symbol : 0, Greatest());
     if (lane_id() == 0) {
       atomicAdd(&total_bits, bits);
       atomicMax(&last_symbol, last);
@@ -51,13 +55,18 @@ struct HuffmanCode {
   __device__ void build() {
     u32 symbol = threadIdx.x, weight = weights[symbol];
     if (symbol < last_symbol) atomicAdd(&weights_table.counts[weight], 1u);
+    // Codes ascend by weight, then by symbol, and each covers a range of the longest codes.
+    u32 range = (1u << weight) / 2, peers = __match_any_sync(ALL_LANES, weight);
+    u32 group = weight * WARPS + warp_id(), start = __popc(peers & lanes_below()) * range;
+    group_ranges[threadIdx.x] = 0;
     __syncthreads();
+    if (weight && start == 0) group_ranges[group] = __popc(peers) * range;
+    __syncthreads();
+    Scan(scan).ExclusiveSum(group_ranges[threadIdx.x], group_ranges[threadIdx.x]);
+    __syncthreads();
+    start += group_ranges[group];
+    if (weight) codes[symbol] = start / range << LENGTH_BITS | (lengths_by_rank[0] + 1 - weight);
     if (warp_id() == 0) describe();
-    // Codes ascend by weight, then by symbol.
-    u32 before = 0;
-    for (u32 other = 0; other < BYTE_VALUES; other++)
-      if (weights[other] < weight + (other < symbol)) before += (1u << weights[other]) / 2;
-    if (weight) codes[symbol] = before >> (weight - 1) << LENGTH_BITS | (lengths_by_rank[0] + 1 - weight);
     __syncthreads();
   }
 
@@ -67,12 +76,21 @@ struct HuffmanCode {
   }
 
  private:
+  __device__ u32 rank_by_count(u32 count) {
+    u32 key = merged[threadIdx.x] = count * BYTE_VALUES + threadIdx.x, rank = 0;
+    __syncthreads();
+#pragma unroll 16
+    for (u32 other = 0; other < BYTE_VALUES; other++) rank += (merged[other] - key) >> 31;
+    return rank;
+  }
+
   DEVICE u32 count_below(const u32* sorted, u32 size, u32 limit) {
     return last_at_most(size + 1, limit, [=](u32 count) { return sorted[count - 1] + 1; });
   }
 
   // Larmore and Hirschberg's algorithm for codes of limited length. Each level is a merge of two
-  // sorted lists, in which every item finds its own place. Returns the length of leaf `threadIdx.x`.
+  // sorted lists, in which every item finds its own place. Returns the length of leaf
+  // `threadIdx.x`.
   __device__ u32 package_merge(u32 used) {
     u32 item = threadIdx.x, package_count = 0;
     u32 places[MAX_BITS];
@@ -83,7 +101,8 @@ struct HuffmanCode {
         places[level] = item + count_below(packages, package_count, leaves[item]);
         merged[places[level]] = leaves[item];
       }
-      if (item < package_count) merged[item + count_below(leaves, used, packages[item] + 1)] = packages[item];
+      if (item < package_count)
+        merged[item + count_below(leaves, used, packages[item] + 1)] = packages[item];
       __syncthreads();
       package_count = (used + package_count) / 2;
       if (item < package_count) packages[item] = merged[2 * item] + merged[2 * item + 1];
@@ -102,7 +121,8 @@ struct HuffmanCode {
   __device__ void describe() {
     u32 count = last_symbol;
     // A table of one symbol would spend no bits, and so could not mark the end.
-    if (lane_id() == 0 && weights_table.counts[weights[0]] == count) weights_table.counts[weights[0] ^ 1] = 1;
+    if (lane_id() == 0 && weights_table.counts[weights[0]] == count)
+      weights_table.counts[weights[0] ^ 1] = 1;
     __syncwarp();
     weights_table.build(WEIGHTS_MAX_LOG);
     if (lane_id() != 0) return;
@@ -124,7 +144,8 @@ struct HuffmanCode {
     SerialBits out{description + 1};
     auto put = [&](BitField field) { out.put(field.value, field.bits); };
     table.describe(out);
-    u32 state = table.first_state(weights[count - 1]), waiting = table.first_state(weights[count - 2]);
+    u32 state = table.first_state(weights[count - 1]),
+        waiting = table.first_state(weights[count - 2]);
     for (u32 i = count - 2; i-- > 0;) {
       put(table.encode(state, table.steps[weights[i]]));
       u32 next = waiting;

@@ -28,10 +28,14 @@ struct Waypoint {
     return {(offset << 1 | (length >= MEASURED_LENGTH)) << POSITION_BITS | (start + length)};
   }
 
-  __device__ __forceinline__ u32 position() const { return packed % (1 << POSITION_BITS); }  // in the tile
+  __device__ __forceinline__ u32 position() const {
+    return packed % (1 << POSITION_BITS);
+  }  // in the tile
   __device__ __forceinline__ u32 offset() const { return packed >> (POSITION_BITS + 1); }
   __device__ __forceinline__ bool may_go_on() const { return packed >> POSITION_BITS & 1; }
-  __device__ __forceinline__ Waypoint of_lane(u32 lane) const { return {__shfl_sync(ALL_LANES, packed, lane)}; }
+  __device__ __forceinline__ Waypoint of_lane(u32 lane) const {
+    return {__shfl_sync(ALL_LANES, packed, lane)};
+  }
 };
 
 // Matches above literals, so that one sum counts both.
@@ -41,12 +45,14 @@ struct MatchStorage {
   SeenKeys seen;
   Waypoint exits[MATCH_TILE];  // from its warp, for a path that enters at each position
   Waypoint tile_exit;
-  u32 warp_counts[TILE_WARPS];
+  u32 counts_before[TILE_WARPS + 1];  // each warp, summed over the tiles so far
   u32 far_offsets[MATCH_TILE];
 };
 
 // The first of `lanes` at or after `lane`, or WARP.
-DEVICE u32 first_lane_from(u32 lanes, u32 lane) { return lane < WARP ? __clz(__brev(lanes >> lane << lane)) : WARP; }
+DEVICE u32 first_lane_from(u32 lanes, u32 lane) {
+  return lane < WARP ? __clz(__brev(lanes >> lane << lane)) : WARP;
+}
 
 // The lanes whose matches a path takes if it enters the warp at this lane.
 DEVICE u32 trace_paths(bool is_worth_taking, u32 length) {
@@ -78,7 +84,8 @@ DEVICE Role follow_path(MatchStorage& shared, const Candidate& match, Waypoint e
 
   while (entry.position() < warp_start) entry = shared.exits[entry.position()];
   bool enters = entry.position() < warp_end;
-  if (threadIdx.x == MATCH_TILE - 1) shared.tile_exit = enters ? shared.exits[entry.position()] : entry;
+  if (threadIdx.x == MATCH_TILE - 1)
+    shared.tile_exit = enters ? shared.exits[entry.position()] : entry;
   path = __shfl_sync(ALL_LANES, enters ? path : 0, entry.position());
   u32 earlier = path & lanes_below();
   Waypoint previous = end.of_lane(floor_log2(earlier | 1));
@@ -88,23 +95,25 @@ DEVICE Role follow_path(MatchStorage& shared, const Candidate& match, Waypoint e
   return {!is_taken && previous.position() <= threadIdx.x, is_taken && !continues};
 }
 
-// Adds the tile's literals and matches to `total`, and returns the counts before this position.
-DEVICE u32 count_roles(MatchStorage& shared, Role role, u32& total) {
-  u32 literals = __ballot_sync(ALL_LANES, role.is_literal), matches = __ballot_sync(ALL_LANES, role.starts_match);
-  auto count = [=](u32 lanes) { return __popc(matches & lanes) << MATCHES_SHIFT | __popc(literals & lanes); };
-  if (lane_id() == 0) shared.warp_counts[warp_id()] = count(ALL_LANES);
+// Returns the block's literals and matches before this position: those of earlier warps up to this
+// tile, and those of this and later warps up to the last tile, which `later_warps` keeps.
+DEVICE u32 count_roles(MatchStorage& shared, Role role, u32& later_warps) {
+  u32 literals = __ballot_sync(ALL_LANES, role.is_literal),
+      matches = __ballot_sync(ALL_LANES, role.starts_match);
+  auto count = [=](u32 lanes) {
+    return __popc(matches & lanes) << MATCHES_SHIFT | __popc(literals & lanes);
+  };
+  if (warp_id() < lane_id() && lane_id() <= TILE_WARPS)
+    atomicAdd(&shared.counts_before[lane_id()], count(ALL_LANES));
   __syncthreads();
-  u32 before = 0;
-#pragma unroll
-  for (u32 warp = 0; warp < TILE_WARPS; warp++) {
-    if (warp == warp_id()) before = total;
-    total += shared.warp_counts[warp];
-  }
-  return before + count(lanes_below());
+  u32 before = later_warps + shared.counts_before[warp_id()] + count(lanes_below());
+  later_warps = shared.counts_before[TILE_WARPS] - shared.counts_before[warp_id()];
+  return before;
 }
 
 // Gives each tile the offset of the nearest linked anchor from it on, or 0.
-DEVICE void load_far_offsets(MatchStorage& shared, const CompressBlock& block, const u32* far_offsets) {
+DEVICE void load_far_offsets(MatchStorage& shared, const CompressBlock& block,
+                             const u32* far_offsets) {
   u32 offset = 0;
   for (u32 tile = threadIdx.x + FAR_OFFSET_TILES; tile-- > threadIdx.x;)
     if (tile * MATCH_TILE < block.size && far_offsets[tile]) offset = far_offsets[tile];
@@ -116,15 +125,17 @@ KERNEL(find_matches, FindMatchesArgs) {
   CompressBlock block = args.blocks[blockIdx.x];
   if (!block.parse) return;
   BlockProbe probe = args.probes[blockIdx.x];
-  const u8* region = block.data - block.history;
+  Source region = region_of(block);
   u32 matches_end = block.history + block.size - Least()(args.final_literals, block.size);
 
   shared.seen.clear();
+  if (threadIdx.x <= TILE_WARPS) shared.counts_before[threadIdx.x] = 0;
   load_far_offsets(shared, block, args.far_offsets + block.first_tile);
   __syncthreads();
-#pragma unroll 4
-  for (u32 at = block.history - Least()(block.history, WARM_UP_SIZE); at < block.history; at += MATCH_TILE)
-    shared.seen.insert(Place(region, at + threadIdx.x, matches_end));
+#pragma unroll 2
+  for (u32 at = block.history - Least()(block.history, WARM_UP_SIZE); at < block.history;
+       at += MATCH_TILE)
+    with_place(region, at, matches_end, [&](const Place& place) { shared.seen.insert(place); });
   __syncthreads();
 
   u32 match_cost = MATCH_COST + (args.is_zstd && probe.stride ? OFF_STRIDE_COST : 0);
@@ -132,26 +143,29 @@ KERNEL(find_matches, FindMatchesArgs) {
   u32 stride_cost = args.is_zstd ? REPEATED_OFFSET_COST : cost(probe.stride);
   Parse parse(block);
   Waypoint entry{0};
-  u32 total = 0;
+  u32 later_warps = 0;
   for (u32 tile = 0; tile * MATCH_TILE < block.size; tile++) {
     u32 at = tile * MATCH_TILE + threadIdx.x;
-    Place place(region, block.history + at, matches_end);
-    u32 seen_offset = shared.seen.exchange(place), far_offset = shared.far_offsets[tile];
-
     Candidate match(probe.literal_cost);
-    if (entry.may_go_on()) match.consider(place, entry.offset(), REPEATED_OFFSET_COST);
-    if (probe.stride) match.consider(place, probe.stride, stride_cost);
-    if (far_offset) match.consider(place, far_offset, cost(far_offset));
-    match.consider(place, seen_offset, cost(seen_offset));
+    with_place(region, block.history + tile * MATCH_TILE, matches_end, [&](const Place& place) {
+      u32 seen_offset = shared.seen.exchange(place), far_offset = shared.far_offsets[tile];
+      if (entry.may_go_on()) match.consider(place, entry.offset(), REPEATED_OFFSET_COST);
+      if (probe.stride) match.consider(place, probe.stride, stride_cost);
+      if (far_offset) match.consider(place, far_offset, cost(far_offset));
+      match.consider(place, seen_offset, cost(seen_offset));
+    });
     match.extend_backwards();
 
     Role role = follow_path(shared, match, entry);
     role.is_literal &= at < block.size;
-    u32 before = count_roles(shared, role, total);
-    if (role.is_literal) parse.literals[u16(before)] = block.data[at];
-    if (role.starts_match) parse.set_record(before >> MATCHES_SHIFT, match.offset(), at, u16(before));
+    u8 literal = role.is_literal ? block.data[at] : 0;
+    u32 before = count_roles(shared, role, later_warps);
+    if (role.is_literal) parse.literals[u16(before)] = literal;
+    if (role.starts_match)
+      parse.set_record(before >> MATCHES_SHIFT, match.offset(), at, u16(before));
     entry = {shared.tile_exit.packed - MATCH_TILE};
   }
+  u32 total = shared.counts_before[TILE_WARPS];
   if (threadIdx.x == 0) parse.finish(block.size, total >> MATCHES_SHIFT, u16(total));
 }
 

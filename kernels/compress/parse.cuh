@@ -9,6 +9,8 @@ constexpr u32 MIN_MATCH = 4;
 // Costs are in quarter bits.
 constexpr u32 BIT_COST = 4;
 
+DEVICE Source region_of(const CompressBlock& block) { return Source(block.data - block.history); }
+
 // A run of literals, then a match.
 struct Sequence {
   u32 literals, length, offset;
@@ -22,7 +24,8 @@ struct Parse {
   MatchRecord* header;
 
   __device__ explicit Parse(const CompressBlock& block)
-      : literals(block.parse), header(reinterpret_cast<MatchRecord*>(block.parse + block.parse_size) - 1) {}
+      : literals(block.parse),
+        header(reinterpret_cast<MatchRecord*>(block.parse + block.parse_size) - 1) {}
 
   __device__ u32 match_count() const { return header->offset; }
   __device__ u32 literal_count() const { return record(match_count()).literals_before; }
@@ -40,7 +43,8 @@ struct Parse {
     return {match.literals_before - earlier_literals, end - match.start, match.offset};
   }
 
-  __device__ __forceinline__ void set_record(u32 index, u32 offset, u32 start, u32 literals_before) {
+  __device__ __forceinline__ void set_record(u32 index, u32 offset, u32 start,
+                                             u32 literals_before) {
     *reinterpret_cast<uint2*>(header - 1 - index) = {offset, literals_before << 16 | start};
   }
 

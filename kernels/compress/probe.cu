@@ -37,7 +37,9 @@ DEVICE void add_from_warp(u32& total, u32 value) {
 
 // The entropy of the bytes, and a bit more because matches take the commonest ones.
 DEVICE u32 estimate_literal_cost(ProbeStorage& shared, const CompressBlock& block) {
-  auto scaled_log2 = [](u32 value) { return BIT_COST * floor_log2(value) + (BIT_COST * value >> floor_log2(value)); };
+  auto scaled_log2 = [](u32 value) {
+    return BIT_COST * floor_log2(value) + (BIT_COST * value >> floor_log2(value));
+  };
   u32 count = count_bytes(shared.byte_counts, block.data, block.size);
   add_from_warp(shared.cost, count ? count * (scaled_log2(block.size) - scaled_log2(count)) : 0);
   __syncthreads();
@@ -49,16 +51,19 @@ DEVICE u32 window_start(const CompressBlock& block) {
   return warp_id() * Greatest()(block.size / SAMPLE_WINDOWS, SAMPLE_WINDOW_SIZE);
 }
 
-DEVICE void count_repeats(ProbeStorage& shared, const CompressBlock& block, bool short_repeats_pay) {
+DEVICE void count_repeats(ProbeStorage& shared, const CompressBlock& block,
+                          bool short_repeats_pay) {
   constexpr u32 ITEMS = SAMPLE_WINDOW_SIZE / WARP, POSITION_BITS = 11;
   static_assert(ITEMS * PROBE_THREADS == 1 << POSITION_BITS);
   using Chunk = Bytes<4>;
   u32 start = window_start(block) + lane_id() * ITEMS, hashes[ITEMS] = {}, repeats = 0;
   bool inside = start + Chunk::SIZE <= block.size;
-  auto slot = [&](u32 i) -> u32& { return shared.sample_slots[hashes[i] >> (32 - SAMPLE_SLOTS_LOG)]; };
+  auto slot = [&](u32 i) -> u32& {
+    return shared.sample_slots[hashes[i] >> (32 - SAMPLE_SLOTS_LOG)];
+  };
   auto entry = [&](u32 i) { return hashes[i] << POSITION_BITS | (threadIdx.x * ITEMS + i); };
   if (inside) {
-    Chunk chunk(block.data + start);
+    Chunk chunk(Source(block.data), start);
 #pragma unroll
     for (u32 i = 0; i < ITEMS; i++) {
       hashes[i] = hash_words(chunk.word(i), short_repeats_pay ? 0 : chunk.word(i + 4));
@@ -68,7 +73,8 @@ DEVICE void count_repeats(ProbeStorage& shared, const CompressBlock& block, bool
   __syncthreads();
   if (inside) {
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; i++) repeats += slot(i) != entry(i) && (slot(i) ^ entry(i)) >> POSITION_BITS == 0;
+    for (u32 i = 0; i < ITEMS; i++)
+      repeats += slot(i) != entry(i) && (slot(i) ^ entry(i)) >> POSITION_BITS == 0;
   }
   add_from_warp(shared.repeats, repeats);
   add_from_warp(shared.sampled, inside ? ITEMS : 0);
@@ -91,7 +97,8 @@ DEVICE u32 anchor_slot(const CompressBlock& block, const AnchorBytes& bytes) {
 #pragma unroll
   for (u32 word : bytes.words) hash = hash_words(hash ^ hash >> 15, word);
   u32 region_first_tile = block.first_tile - block.history / MATCH_TILE;
-  return ANCHOR_SLOTS_PER_TILE * region_first_tile + (u64(hash) * (ANCHOR_SLOTS_PER_TILE * block.region_tiles) >> 32);
+  return ANCHOR_SLOTS_PER_TILE * region_first_tile +
+         (u64(hash) * (ANCHOR_SLOTS_PER_TILE * block.region_tiles) >> 32);
 }
 
 // Writes the block's anchors as positions in its region.
@@ -100,15 +107,17 @@ DEVICE void pick_anchors(const CompressBlock& block, u32* anchors) {
   for (u32 first = 0; first < block.size; first += PROBE_THREADS * ITEMS) {
     u32 start = first + threadIdx.x * ITEMS, least = NO_ANCHOR;
     if (start + ITEMS + AnchorBytes::SIZE <= block.size) {
-      Bytes<ITEMS / 4 + 2> chunk(block.data + start);
+      Bytes<ITEMS / 4 + 2> chunk(Source(block.data), start);
 #pragma unroll
       for (u32 i = 0; i < ITEMS; i++)
-        least = Least()(least, hash_words(chunk.word(i), chunk.word(i + 4)) / MATCH_TILE * MATCH_TILE + i);
+        least = Least()(least,
+                        hash_words(chunk.word(i), chunk.word(i + 4)) / MATCH_TILE * MATCH_TILE + i);
       least += start % MATCH_TILE;
     }
     least = all_reduce<MATCH_TILE / ITEMS>(least, Least());
     if (start % MATCH_TILE == 0 && start < block.size)
-      anchors[start / MATCH_TILE] = least == NO_ANCHOR ? NO_ANCHOR : block.history + start + least % MATCH_TILE;
+      anchors[start / MATCH_TILE] =
+          least == NO_ANCHOR ? NO_ANCHOR : block.history + start + least % MATCH_TILE;
   }
 }
 
@@ -117,7 +126,8 @@ DEVICE bool has_tile(const CompressBlock& block) { return threadIdx.x * MATCH_TI
 KERNEL(probe_blocks, ProbeBlocksArgs) {
   __shared__ ProbeStorage shared;
   CompressBlock block = args.blocks[blockIdx.x];
-  for (u32 i = threadIdx.x; i < 1 << SAMPLE_SLOTS_LOG; i += PROBE_THREADS) shared.sample_slots[i] = ~0u;
+  for (u32 i = threadIdx.x; i < 1 << SAMPLE_SLOTS_LOG; i += PROBE_THREADS)
+    shared.sample_slots[i] = ~0u;
   if (threadIdx.x < WARP) shared.stride_hits[threadIdx.x] = 0;
   if (threadIdx.x == 0) shared.cost = shared.sampled = shared.repeats = 0;
   pick_anchors(block, args.anchors + block.first_tile);
@@ -126,7 +136,8 @@ KERNEL(probe_blocks, ProbeBlocksArgs) {
   // The first of equal anchors keeps the slot, whichever block comes first.
   u32 anchor = has_tile(block) ? args.anchors[block.first_tile + threadIdx.x] : NO_ANCHOR;
   if (anchor != NO_ANCHOR)
-    atomicMin(&args.anchor_slots[anchor_slot(block, AnchorBytes(block.data - block.history + anchor))], anchor);
+    atomicMin(&args.anchor_slots[anchor_slot(block, AnchorBytes(region_of(block), anchor))],
+              anchor);
 
   u32 literal_cost = args.is_zstd ? estimate_literal_cost(shared, block) : 8 * BIT_COST;
   count_repeats(shared, block, literal_cost > COSTLY_LITERAL);
@@ -142,14 +153,14 @@ KERNEL(probe_blocks, ProbeBlocksArgs) {
 
 KERNEL(link_anchors, LinkAnchorsArgs) {
   CompressBlock block = args.blocks[blockIdx.x];
-  const u8* region = block.data - block.history;
+  Source region = region_of(block);
   u32 offset = 0;
   if (has_tile(block)) {
     u32& anchor = args.anchors[block.first_tile + threadIdx.x];
     if (anchor != NO_ANCHOR) {
-      AnchorBytes bytes(region + anchor);
+      AnchorBytes bytes(region, anchor);
       u32 first = args.anchor_slots[anchor_slot(block, bytes)];
-      if (first < anchor && bytes.common_prefix(AnchorBytes(region + first)) == AnchorBytes::SIZE)
+      if (first < anchor && bytes.common_prefix(AnchorBytes(region, first)) == AnchorBytes::SIZE)
         offset = anchor - first;
     }
     anchor = offset;

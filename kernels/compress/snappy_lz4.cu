@@ -52,7 +52,8 @@ struct Lz4 {
 
   template <class Out>
   DEVICE void head(Out& out, Sequence sequence) {
-    out.put(Least()(sequence.literals, FIELD_MAX) << 4 | Least()(sequence.length - MIN_MATCH, FIELD_MAX));
+    out.put(Least()(sequence.literals, FIELD_MAX) << 4 |
+            Least()(sequence.length - MIN_MATCH, FIELD_MAX));
     put_excess(out, sequence.literals);
   }
 
@@ -98,7 +99,8 @@ DEVICE BlockBody write_elements(ElementStorage& shared, const CompressBlock& blo
       Format::tail(tail, sequence);
     }
     u32 start, tile_size;
-    ElementStorage::Scan(shared.scan).ExclusiveSum(head.size + sequence.literals + tail.size, start, tile_size);
+    ElementStorage::Scan(shared.scan)
+        .ExclusiveSum(head.size + sequence.literals + tail.size, start, tile_size);
     start += size;
     size += tile_size;
     if (size >= block.size - leading.literals - trailing_literals) return {};
@@ -113,7 +115,8 @@ DEVICE BlockBody write_elements(ElementStorage& shared, const CompressBlock& blo
     }
     __syncthreads();
     u32 literals_end = parse.record(first + tile - 1).literals_before;
-    for (u32 literal = shared.sources[0] + threadIdx.x; literal < literals_end; literal += ELEMENT_THREADS) {
+    for (u32 literal = shared.sources[0] + threadIdx.x; literal < literals_end;
+         literal += ELEMENT_THREADS) {
       u32 owner = last_at_most(tile, literal, [&](u32 i) { return shared.sources[i]; });
       block.out[shared.targets[owner] + literal - shared.sources[owner]] = parse.literals[literal];
     }

@@ -17,7 +17,8 @@ struct ZstdStorage {
 
 // Writes the block with or without its matches if that takes less than `limit` bytes after the
 // header, and returns the lesser of the two. Without matches a failed try writes nothing.
-DEVICE u32 try_block(ZstdStorage& shared, const CompressBlock& block, bool with_matches, u32 limit) {
+DEVICE u32 try_block(ZstdStorage& shared, const CompressBlock& block, bool with_matches,
+                     u32 limit) {
   Parse parse(block);
   LiteralsSection literals(shared.code, with_matches ? parse.literals : block.data,
                            with_matches ? parse.literal_count() : block.size, limit);
@@ -33,7 +34,8 @@ DEVICE u32 try_block(ZstdStorage& shared, const CompressBlock& block, bool with_
 
   if (threadIdx.x == 0) {
     literals.write_sizes(block.out);
-    put_little_endian(block.out, size << 3 | COMPRESSED_BLOCK << 1 | block.ends_page, BLOCK_HEADER_SIZE);
+    put_little_endian(block.out, size << 3 | COMPRESSED_BLOCK << 1 | block.ends_page,
+                      BLOCK_HEADER_SIZE);
   }
   return size;
 }
@@ -44,11 +46,13 @@ KERNEL(encode_zstd, EncodeZstdArgs) {
   CompressBlock block = args.blocks[blockIdx.x];
   u32 size = block.size;
 #pragma unroll 1
-  for (i32 with_matches = block.parse && Parse(block).match_count(); with_matches >= 0; with_matches--) {
+  for (i32 with_matches = block.parse && Parse(block).match_count(); with_matches >= 0;
+       with_matches--) {
     size = try_block(shared, block, with_matches, size);
     __syncthreads();
   }
-  if (threadIdx.x == 0) args.bodies[blockIdx.x] = {size < block.size ? BLOCK_HEADER_SIZE + size : 0, 0, 0, 0};
+  if (threadIdx.x == 0)
+    args.bodies[blockIdx.x] = {size < block.size ? BLOCK_HEADER_SIZE + size : 0, 0, 0, 0};
 }
 
 }  // namespace compress

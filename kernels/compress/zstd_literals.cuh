@@ -68,22 +68,25 @@ class LiteralsSection {
     return count < 1 << 5 ? 1 : count < 1 << 12 ? 2 : 3;
   }
 
-  __device__ __forceinline__ void write_backwards(BitStream& stream, const u8* symbols, u32 size) const {
+  __device__ __forceinline__ void write_backwards(BitStream& stream, const u8* symbols,
+                                                  u32 size) const {
     using Chunk = Bytes<4>;
     static_assert(Chunk::SIZE * HuffmanCode::MAX_BITS <= BitStream::THREAD_BITS);
     for (i32 tile_end = size; tile_end > 0; tile_end -= ZSTD_THREADS * Chunk::SIZE) {
-      i32 end = tile_end - i32(threadIdx.x * Chunk::SIZE), start = Greatest()(end - i32(Chunk::SIZE), 0);
+      i32 end = tile_end - i32(threadIdx.x * Chunk::SIZE);
       BitField pairs[Chunk::SIZE / 2] = {};
       u32 bits = 0;
-      if (end > 0) {
-        Chunk chunk(symbols + start, end - start);
+      auto encode = [&](u32 valid) {
+        Chunk chunk(Source(symbols), end - valid, valid);
 #pragma unroll
-        for (i32 i = 0; i < i32(Chunk::SIZE); i++) {
-          BitField field = start + i < end ? code.encode(chunk.byte(i)) : BitField{};
-          pairs[i / 2] = {pairs[i / 2].value << field.bits | field.value, pairs[i / 2].bits + field.bits};
+        for (u32 i = 0; i < Chunk::SIZE; i++) {
+          BitField field = i < valid ? code.encode(chunk.byte(i)) : BitField{};
+          pairs[i / 2] = {pairs[i / 2].value << field.bits | field.value,
+                          pairs[i / 2].bits + field.bits};
           bits += field.bits;
         }
-      }
+      };
+      if (end > 0) with_size_up_to<Chunk::SIZE>(end, encode);
       stream.append(bits, [&](BitStream::Writer& writer) {
 #pragma unroll
         for (u32 i = Chunk::SIZE / 2; i-- > 0;) writer.put(pairs[i]);

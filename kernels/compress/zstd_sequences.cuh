@@ -86,9 +86,11 @@ class SequencesSection {
     for (u32 field = 0; field < FIELDS; field++)
       modes |= (tables[field].log ? DESCRIBED_TABLE : ONE_SYMBOL) << (6 - 2 * field);
     stream.put(modes, 8);
-    for (u32 field = 0; field < FIELDS; field++) stream.put_bytes(descriptions[field], description_sizes[field]);
+    for (u32 field = 0; field < FIELDS; field++)
+      stream.put_bytes(descriptions[field], description_sizes[field]);
 
-    for (u32 done = 0; done < count; done += TILE) write_tile(stream, parse, count - done, done == 0);
+    for (u32 done = 0; done < count; done += TILE)
+      write_tile(stream, parse, count - done, done == 0);
     for (u32 field = FIELDS; field-- > 0;) {
       BitField state = tables[field].last_field(states[field]);
       stream.put(state.value, state.bits);
@@ -104,7 +106,8 @@ class SequencesSection {
     for (u32 index = threadIdx.x; index < count; index += ZSTD_THREADS) {
       CodedSequence coded = code_sequence(parse, index);
 #pragma unroll
-      for (u32 field = 0; field < FIELDS; field++) atomicAdd(&tables[field].counts[coded.fields[field].symbol], 1u);
+      for (u32 field = 0; field < FIELDS; field++)
+        atomicAdd(&tables[field].counts[coded.fields[field].symbol], 1u);
     }
     __syncthreads();
     if (u32 field = warp_id(); field < FIELDS) {
@@ -121,7 +124,8 @@ class SequencesSection {
   }
 
   // Writes the last of the `left` sequences that remain, in reverse.
-  __device__ __forceinline__ void write_tile(BitStream& stream, const Parse& parse, u32 left, bool is_first) {
+  __device__ __forceinline__ void write_tile(BitStream& stream, const Parse& parse, u32 left,
+                                             bool is_first) {
     CodedSequence coded[ITEMS] = {};
 #pragma unroll
     for (u32 i = 0, item = threadIdx.x * ITEMS; i < ITEMS; i++, item++) {
@@ -131,7 +135,8 @@ class SequencesSection {
       for (u32 field = 0; field < FIELDS; field++) {
         u32 symbol = coded[i].fields[field].symbol;
         steps[field][item] = tables[field].steps[symbol];
-        if (is_first && item == 0) states[field] = tables[field].first_state(symbol), state_bits[field][0] = 0;
+        if (is_first && item == 0)
+          states[field] = tables[field].first_state(symbol), state_bits[field][0] = 0;
       }
     }
     __syncthreads();
@@ -152,7 +157,9 @@ class SequencesSection {
     };
     u32 bits = 0;
     for_each_field([&](BitField field) { bits += field.bits; });
-    stream.append(bits, [&](BitStream::Writer& writer) { for_each_field([&](BitField field) { writer.put(field); }); });
+    stream.append(bits, [&](BitStream::Writer& writer) {
+      for_each_field([&](BitField field) { writer.put(field); });
+    });
   }
 
   // The one serial part: each state depends on the one before. The next step is fetched ahead.

@@ -242,12 +242,14 @@ fn a_page_can_be_larger_than_the_zstd_window() {
 #[test]
 fn floats_need_little_more_scratch_than_their_size() {
     let floats = normal_floats(&mut StdRng::seed_from_u64(11), 60 << 10);
-    let mut rig = Rig::new(&crate::test_gpu::open(), floats.len() * 3);
     let size = floats.len();
-    let input = rig.upload(&[vec![floats]]);
-    let before = rig.pool.peak();
-    compress(&mut rig.lane, Codec::Zstd, &input).unwrap();
-    assert!(rig.pool.peak() - before < size + size * 12 / 100);
+    for page in [byte_planes(&floats), vec![floats]] {
+        let mut rig = Rig::new(&crate::test_gpu::open(), 3 * size);
+        let input = rig.upload(&[page]);
+        let before = rig.pool.peak();
+        compress(&mut rig.lane, Codec::Zstd, &input).unwrap();
+        assert!(rig.pool.peak() - before < size + size * 12 / 100);
+    }
 }
 
 #[test]
