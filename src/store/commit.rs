@@ -160,7 +160,7 @@ impl Change<'_> {
     }
 
     pub fn remove_new_files(&self) -> io::Result<()> {
-        self.remove_files(&self.add)?;
+        self.remove_files(&self.add, &[])?;
         self.backend.prune(&self.layout.new_directories());
         Ok(())
     }
@@ -175,13 +175,17 @@ impl Change<'_> {
         let links = HashSet::<String>::from_iter(self.backend.links_among(&directories)?);
         let mut inside = self.remove.clone();
         inside.retain(|path| !ancestors(&self.layout.place(path)).any(|at| links.contains(at)));
-        self.remove_files(&inside)
+        self.remove_files(&inside, &self.add)
     }
 
-    fn remove_files(&self, paths: &[String]) -> io::Result<()> {
+    /// Also removes the directories that this empties. Those of `staying` need no try.
+    fn remove_files(&self, paths: &[String], staying: &[String]) -> io::Result<()> {
         let places: Vec<_> = paths.iter().map(|path| self.layout.place(path)).collect();
         self.backend.remove(&places)?;
-        self.backend.prune(&self.layout.key_directories(paths));
+        let filled = HashSet::<String>::from_iter(self.layout.key_directories(staying));
+        let mut directories = self.layout.key_directories(paths);
+        directories.retain(|directory| !filled.contains(directory));
+        self.backend.prune(&directories);
         self.sync_directories_of(paths)
     }
 

@@ -57,13 +57,14 @@ impl Dataset<'_> {
         let mode = self.settings.write_mode;
         if self.layout.file_name.is_some() {
             let target = self.layout.target();
-            return match self.backend.status(&target)? {
-                Some(status) if status.kind == Kind::Directory => Err(invalid_input(format!(
+            return match self.backend.status(&target) {
+                Ok(Some(status)) if status.kind == Kind::Directory => Err(invalid_input(format!(
                     "cannot write the file {}: it is a directory",
                     self.backend.show(&target)
                 ))),
-                Some(_) if mode == WriteMode::ErrorIfExists => Err(self.already_exists("")),
-                _ => Ok(Vec::new()),
+                // Replacing a file needs no right to read it.
+                _ if mode != WriteMode::ErrorIfExists => Ok(Vec::new()),
+                status => status?.map_or(Ok(Vec::new()), |_| Err(self.already_exists(""))),
             };
         }
         match self.overwrites() || self.depends_on_latest_files() {

@@ -20,6 +20,8 @@ mod object;
 mod permits;
 mod recovery;
 mod staging;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 use std::io;

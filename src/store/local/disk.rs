@@ -15,6 +15,8 @@ use crate::store::explain;
 
 fn call<T>(action: &str, path: &str, run: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let path = absolute(path);
+    #[cfg(test)]
+    let run = |path: &Path| crate::store::tests::faults::intercept(action, path, run);
     let result = run(&path);
     result.map_err(|error| explain(error, format_args!("cannot {action} {}", path.display())))
 }
@@ -80,7 +82,9 @@ pub(super) fn mount_of(path: &str) -> io::Result<(u64, u64)> {
 /// Whether the file system has no stable storage to sync to.
 pub(super) fn is_in_memory(path: &str) -> bool {
     const TMPFS_MAGIC: u32 = 0x0102_1994;
-    let kind = call("examine", path, |path| Ok(rustix::fs::statfs(path)?.f_type));
+    let kind = call("identify the file system of", path, |path| {
+        Ok(rustix::fs::statfs(path)?.f_type)
+    });
     cfg!(target_os = "linux") && kind.is_ok_and(|kind| kind as u32 == TMPFS_MAGIC)
 }
 

@@ -1,5 +1,6 @@
 //! Staged local files, and their way into the target.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -114,7 +115,7 @@ impl Stage for LocalStage {
         if self.backend.sync {
             // Each file has synced its own directory; these are the ones above.
             let above = files.iter().flat_map(|file| ancestors(&file.path).skip(2));
-            let above = std::collections::BTreeSet::from_iter(above).into_iter();
+            let above = BTreeSet::from_iter(above).into_iter();
             let above: Vec<_> = above.map(|at| join(&self.directory, at)).collect();
             self.backend.sync(&above)?;
         }

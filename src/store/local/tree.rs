@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 
 use super::{LocalBackend, PATH_WORKERS, disk, kind_of};
 use crate::store::backend::{Backend, Entry, Kind, PathTest};
-use crate::store::layout::{join, parent};
+use crate::store::layout::{join, name, parent};
 
 /// Other writes prune empty directories, so one can vanish between being made and being filled.
 const TRIES: usize = 16;
@@ -125,6 +125,10 @@ pub(super) fn remove(backend: &LocalBackend, base: &str) -> io::Result<()> {
             _ => files.push(join(base, &path)),
         }
     }
+    // Neighbours in this order lie in different directories, and so do not wait for each other.
+    files.sort_unstable_by(|one, other| {
+        (name(one).len(), name(one)).cmp(&(name(other).len(), name(other)))
+    });
     backend.remove(&files)?;
     remove_directories(&directories)
 }

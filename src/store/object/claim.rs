@@ -13,12 +13,14 @@ use rustix::process::{Pid, test_kill_process};
 
 use super::ObjectBackend;
 use crate::store::backend::{Claim, OwnerContents};
+use crate::store::layout::name;
 use crate::store::liveness::BOOT_ID;
 
 /// Requests that a process sent before it died can still take effect.
 const LAST_REQUESTS: Duration = Duration::from_secs(1);
 
-/// The owner files that this process holds.
+/// The owner files that this process holds, by name: stores with different prefixes can reach
+/// one object.
 static HELD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 /// Tells this process from an earlier one with its id, and from another copy of this library.
 static INSTANCE: LazyLock<uuid::Uuid> = LazyLock::new(uuid::Uuid::new_v4);
@@ -39,16 +41,14 @@ pub(super) fn claim(
         path: path.to_owned(),
         contents: contents(Some(own_witness()))?.into(),
     };
-    HELD.lock().insert(claim.path.clone());
+    HELD.lock().insert(name(path).to_owned());
     claim.renew()?;
     Ok(Box::new(claim))
 }
 
 pub(super) fn is_claimed(path: &str, witness: &str) -> Option<bool> {
     if witness == own_witness() {
-        // By name alone, as two stores can reach one object under different prefixes.
-        let name = crate::store::layout::name(path);
-        return Some(HELD.lock().iter().any(|held| held.ends_with(name)));
+        return Some(HELD.lock().contains(name(path)));
     }
     let process = witness.strip_prefix(&process_domain()?)?;
     let id = process.split_whitespace().next()?.parse::<u32>().ok()?;
@@ -81,6 +81,6 @@ impl Claim for ObjectClaim {
 
 impl Drop for ObjectClaim {
     fn drop(&mut self) {
-        HELD.lock().remove(&self.path);
+        HELD.lock().remove(name(&self.path));
     }
 }
