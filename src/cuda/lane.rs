@@ -37,8 +37,12 @@ impl Lane {
     /// Scratch with every byte set to `byte`.
     pub fn filled<T>(&mut self, len: usize, byte: u8) -> Result<Buffer<T>> {
         let buffer = self.alloc::<T>(len)?;
-        self.stream.fill(buffer.bytes(), byte)?;
+        self.fill(buffer, byte)?;
         Ok(buffer)
+    }
+
+    pub fn fill<T>(&mut self, buffer: Buffer<T>, byte: u8) -> Result<()> {
+        self.stream.fill(buffer.bytes(), byte)
     }
 
     /// Runs `work`, then reuses the scratch it took. Stream order makes that safe with no wait.
@@ -74,6 +78,11 @@ impl Lane {
     /// Copies a table into new scratch.
     pub fn upload<T: Pod>(&mut self, items: &[T]) -> Result<Buffer<T>> {
         let buffer = self.alloc::<T>(items.len())?;
+        self.upload_to(items, buffer)
+    }
+
+    pub fn upload_to<T: Pod>(&mut self, items: &[T], buffer: Buffer<T>) -> Result<Buffer<T>> {
+        assert_eq!(items.len(), buffer.len());
         let mut to = buffer.ptr();
         for part in bytemuck::cast_slice::<T, u8>(items).chunks(MAILBOX_SIZE) {
             let from = self.post(part.len())?;

@@ -125,13 +125,22 @@ impl DevicePool {
         self.state.lock().peak
     }
 
-    fn take(&self, least: usize) -> Result<Buffer<u8>> {
+    /// Fails unless `headroom` more bytes could be had afterwards.
+    fn take(&self, least: usize, headroom: usize) -> Result<Buffer<u8>> {
         // Sizes are rounded to a few classes, so that slabs fit later requests.
         let size = match least.max(self.slab_size) {
             size if *EXACT => size,
             size => size.next_multiple_of(1 << size.ilog2().saturating_sub(4)),
         };
         let mut state = self.state.lock();
+        if headroom > 0 {
+            let idle: usize = state.idle.iter().map(|slab| slab.len).sum();
+            let wanted = (size + headroom).saturating_sub(idle);
+            if wanted > 0 && wanted > (self.limit - state.allocated).min(self.device.free_memory()?)
+            {
+                return Err(CudaError::OutOfMemory { requested: least });
+            }
+        }
         let fits = |index: &usize| (size..=size + size / 4).contains(&state.idle[*index].len);
         if let Some(best) = (0..state.idle.len())
             .filter(fits)
@@ -217,13 +226,18 @@ impl Arena {
     }
 
     pub fn alloc<T>(&mut self, len: usize) -> Result<Buffer<T>> {
+        self.alloc_leaving(len, 0)
+    }
+
+    /// Fails rather than leave the pool, or the device, with less than `headroom` bytes.
+    pub fn alloc_leaving<T>(&mut self, len: usize, headroom: usize) -> Result<Buffer<T>> {
         let size = (len * size_of::<T>()).max(1).next_multiple_of(ALIGNMENT);
         let open = self.slabs.len().saturating_sub(Self::OPEN_SLABS)..self.slabs.len();
         let room = |index: &usize| self.slabs[*index].0.len - self.slabs[*index].1;
         let index = match open.filter(|i| room(i) >= size && !*EXACT).min_by_key(room) {
             Some(index) => index,
             None => {
-                self.slabs.push((self.pool.take(size)?, 0));
+                self.slabs.push((self.pool.take(size, headroom)?, 0));
                 self.slabs.len() - 1
             }
         };

@@ -10,7 +10,7 @@ flock 9
 if [ -e "$out/libcuda.so" ] && [ -z "$(find . ../../kernels -newer "$out/libcuda.so" -print -quit)" ]; then
   exit 0
 fi
-find ../../kernels -name '*.cu' | sed 's/.*/#include "&"/' >"$out/kernels.cpp"
+find "$PWD/../../kernels" -name '*.cu' | sed 's/.*/#include "&"/' >"$out/kernels.cpp"
 # The device faults on a misaligned access, so the emulator does too.
 "${CXX:-c++}" -std=c++17 -O2 -g1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing \
   -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error \

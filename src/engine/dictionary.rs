@@ -1,0 +1,48 @@
+//! When a column chunk gets a dictionary. Both engines decide here.
+
+use crate::cuda::abi::{SAMPLE_SIZE, Sample};
+use crate::format::{DictionaryUse, Layout, Leaf};
+
+/// Compression takes much of what a dictionary saves, so it has to save more than a little.
+const WORTHWHILE_SHARE: f64 = 0.75;
+
+/// Some values of one leaf: all those of a chunk, or its distinct ones.
+#[derive(Clone, Copy)]
+pub struct Tally {
+    pub count: u64,
+    pub plain_size: u64,
+}
+
+pub fn index_bits(entries: u64) -> u32 {
+    entries.max(2).next_power_of_two().ilog2()
+}
+
+/// Whether a chunk should use a dictionary, given what would be in it.
+pub fn is_wanted(layout: &Layout, leaf: &Leaf, all: Tally, distinct: Tally) -> bool {
+    let encoded_size = distinct.plain_size + all.count * u64::from(index_bits(distinct.count)) / 8;
+    let fits = all.count > 0
+        && distinct.plain_size <= layout.properties.dictionary_page_size_limit() as u64;
+    match leaf.dictionary {
+        DictionaryUse::Never => false,
+        DictionaryUse::WhereItPays => {
+            fits && (encoded_size as f64) < all.plain_size as f64 * WORTHWHILE_SHARE
+        }
+        DictionaryUse::Always => fits,
+    }
+}
+
+/// Estimates the distinct values from a sample: all values if they are few, else `SAMPLE_SIZE`
+/// drawn at random. Chao's estimator errs low, so a dictionary that would pay is rarely missed.
+pub fn estimate_distinct(all: Tally, sample: Sample) -> Tally {
+    let (once, twice) = (u64::from(sample.seen_once), u64::from(sample.seen_twice));
+    let unseen = if all.count <= SAMPLE_SIZE.into() {
+        0
+    } else {
+        once * once.saturating_sub(1) / (2 * (twice + 1))
+    };
+    let count = (u64::from(sample.distinct) + unseen).min(all.count);
+    Tally {
+        count,
+        plain_size: all.plain_size * count / all.count.max(1),
+    }
+}

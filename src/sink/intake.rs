@@ -1,0 +1,153 @@
+//! Turns input batches into rows with a key id, a weight and a sort key each.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::row::{RowConverter, SortField};
+use datafusion::common::{Result, exec_err};
+use datafusion::physical_expr::PhysicalSortExpr;
+
+use super::Shared;
+use crate::engine::{Rows, cast_exactly, weight_of};
+use crate::format::child_fields;
+
+/// A page holds whole rows, and its size must fit in 31 bits with its levels.
+const MAX_ROW_SIZE: u32 = 512 << 20;
+
+impl Shared {
+    pub(super) fn take_in(&self, batch: &RecordBatch) -> Result<Rows> {
+        let _timer = self.metrics.keys_time.timer();
+        let spec = &self.spec;
+        for (field, column) in spec.schema.fields().iter().zip(batch.columns()) {
+            if !field.is_nullable()
+                && !column.data_type().is_null()
+                && column.logical_null_count() > 0
+            {
+                return exec_err!(
+                    "column '{}' is declared NOT NULL, but has a NULL",
+                    field.name()
+                );
+            }
+        }
+        let keys: Vec<_> = spec
+            .key_columns
+            .iter()
+            .map(|index| Arc::clone(batch.column(*index)))
+            .collect();
+        let key_ids = self.keys.assign(&keys, batch.num_rows())?;
+
+        let held = spec.file_columns.iter().zip(spec.held.fields());
+        let mut columns = held
+            .map(|(index, field)| cast_exactly(batch.column(*index), field.data_type()))
+            .collect::<Result<Vec<_>>>()?;
+        if !spec.sort.is_empty() {
+            columns.push(sort_keys(&spec.sort, batch)?);
+        }
+        let rows = Rows::new(columns, !spec.sort.is_empty(), key_ids);
+        if let Some(size) = rows
+            .weights
+            .iter()
+            .max()
+            .filter(|size| **size > MAX_ROW_SIZE)
+        {
+            return exec_err!(
+                "a row has {} MiB or more, and the limit is {} MiB",
+                size >> 20,
+                MAX_ROW_SIZE >> 20
+            );
+        }
+        self.metrics.rows_read.add(rows.len());
+        Ok(rows)
+    }
+}
+
+/// arrow's row format, which DataFusion's own merge compares.
+fn sort_keys(sort: &[PhysicalSortExpr], batch: &RecordBatch) -> Result<ArrayRef> {
+    let values = sort
+        .iter()
+        .map(|key| key.expr.evaluate(batch)?.into_array(batch.num_rows()))
+        .collect::<Result<Vec<_>>>()?;
+    let fields = sort
+        .iter()
+        .zip(&values)
+        .map(|(key, values)| SortField::new_with_options(values.data_type().clone(), key.options));
+    Ok(Arc::new(
+        RowConverter::new(fields.collect())?
+            .convert_columns(&values)?
+            .try_into_binary()?,
+    ))
+}
+
+/// Joins tiny batches, whose fixed costs would show, and slices huge ones, to spread their work.
+#[derive(Default)]
+pub struct Rebatcher {
+    small: Vec<RecordBatch>,
+    weight: u64,
+}
+
+impl Rebatcher {
+    pub const MOST_ROWS: usize = 1 << 16;
+    const FEW_ROWS: usize = 2048;
+    const SMALL_WEIGHT: u64 = 128 << 10;
+    const JOINED_WEIGHT: u64 = 1 << 20;
+
+    pub fn push(&mut self, batch: RecordBatch) -> Result<Vec<RecordBatch>> {
+        let rows = batch.num_rows();
+        if rows == 0 {
+            return Ok(Vec::new());
+        }
+        let can_join = rows < Self::FEW_ROWS
+            && batch
+                .columns()
+                .iter()
+                .all(|column| can_concatenate(column.data_type()));
+        let weight = can_join.then(|| {
+            batch
+                .columns()
+                .iter()
+                .map(|column| weight_of(column))
+                .sum::<u64>()
+        });
+        let Some(weight) = weight.filter(|weight| *weight < Self::SMALL_WEIGHT) else {
+            let slices = (0..rows)
+                .step_by(Self::MOST_ROWS)
+                .map(|start| batch.slice(start, Self::MOST_ROWS.min(rows - start)));
+            return Ok(self.flush()?.into_iter().chain(slices).collect());
+        };
+        let is_like_the_others = self
+            .small
+            .first()
+            .is_none_or(|first| first.schema_ref().fields() == batch.schema_ref().fields());
+        let ready = if is_like_the_others && self.weight < Self::JOINED_WEIGHT {
+            Vec::new()
+        } else {
+            self.flush()?
+        };
+        self.small.push(batch);
+        self.weight += weight;
+        Ok(ready)
+    }
+
+    pub fn flush(&mut self) -> Result<Vec<RecordBatch>> {
+        let Self { small, .. } = std::mem::take(self);
+        if small.len() < 2 {
+            return Ok(small);
+        }
+        Ok(vec![concat_batches(small[0].schema_ref(), &small)?])
+    }
+}
+
+/// Narrow dictionary keys can overflow, and views and runs have no weight until they are cast.
+fn can_concatenate(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Dictionary(keys, values) => {
+            keys.primitive_width() >= Some(4) && can_concatenate(values)
+        }
+        DataType::ListView(_) | DataType::LargeListView(_) | DataType::RunEndEncoded(..) => false,
+        other => child_fields(other)
+            .iter()
+            .all(|child| can_concatenate(child.data_type())),
+    }
+}
