@@ -287,36 +287,53 @@ impl GpuOptions {
     }
 }
 
-impl ConfigExtension for GpuOptions {
-    const PREFIX: &'static str = "gpu";
+/// The options in a statement's OPTIONS, which are only checked here: the planner reads them.
+#[derive(Clone, Debug)]
+pub(crate) struct StatementOptions;
+
+macro_rules! extension {
+    ($type:ty, $set:expr, $entries:expr) => {
+        impl ConfigExtension for $type {
+            const PREFIX: &'static str = "gpu";
+        }
+
+        impl ExtensionOptions for $type {
+            fn as_any(&self) -> &dyn Any {
+                self
+            }
+
+            fn as_any_mut(&mut self) -> &mut dyn Any {
+                self
+            }
+
+            fn cloned(&self) -> Box<dyn ExtensionOptions> {
+                Box::new(self.clone())
+            }
+
+            fn set(&mut self, key: &str, value: &str) -> Result<()> {
+                $set(self, key, value)
+            }
+
+            fn entries(&self) -> Vec<ConfigEntry> {
+                $entries(self)
+            }
+        }
+    };
 }
 
-impl ExtensionOptions for GpuOptions {
-    fn as_any(&self) -> &dyn Any {
-        self
-    }
+extension!(GpuOptions, set_for_session, GpuOptions::list);
+extension!(
+    StatementOptions,
+    |_, key, value| GpuOptions::default().set(key, value),
+    |_| Vec::new()
+);
 
-    fn as_any_mut(&mut self) -> &mut dyn Any {
-        self
-    }
-
-    fn cloned(&self) -> Box<dyn ExtensionOptions> {
-        Box::new(self.clone())
-    }
-
-    /// DataFusion passes a name from SET without its prefix, and one from OPTIONS with it.
-    fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let name = bare_name(key);
-        if !key.starts_with("gpu.") && matches!(name.as_str(), "write_mode" | "write_id") {
-            return config_err!(
-                "gpu.{name} cannot be SET, since later statements would delete data; \
-                 give it to one statement: OPTIONS ('gpu.{name}' '{value}')"
-            );
-        }
-        GpuOptions::set(self, key, value)
-    }
-
-    fn entries(&self) -> Vec<ConfigEntry> {
-        self.list()
+fn set_for_session(options: &mut GpuOptions, key: &str, value: &str) -> Result<()> {
+    match bare_name(key).as_str() {
+        name @ ("write_mode" | "write_id") => config_err!(
+            "gpu.{name} cannot be SET, since later statements would delete data; \
+             give it to one statement: OPTIONS ('gpu.{name}' '{value}')"
+        ),
+        _ => options.set(key, value),
     }
 }

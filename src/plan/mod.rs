@@ -16,7 +16,7 @@ pub use exec::GpuWriteExec;
 pub use planner::clear_dead_writes;
 pub use sink::PartitionedParquetSink;
 
-use crate::options::GpuOptions;
+use crate::options::{GpuOptions, StatementOptions};
 
 /// Installs the plugin on a session.
 pub trait GpuSinkExt {
@@ -41,7 +41,7 @@ impl GpuSinkExt for SessionStateBuilder {
         self.table_options()
             .get_or_insert(defaults)
             .extensions
-            .insert(GpuOptions::default());
+            .insert(StatementOptions);
         for factory in self
             .table_factories()
             .iter_mut()

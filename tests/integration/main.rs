@@ -1,0 +1,16 @@
+//! The product as users meet it. GPU tests run on a card if there is one, else on the emulator.
+
+mod audit;
+mod devices;
+#[path = "../emulator/load.rs"]
+mod emulator;
+mod encoding;
+mod generate;
+mod interfaces;
+mod keys;
+mod ordering;
+mod properties;
+mod readers;
+mod slt;
+mod statistics;
+mod support;
