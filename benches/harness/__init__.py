@@ -1,0 +1,1 @@
+"""The parts of the benchmark harness; `benches/run.py` is its command."""

@@ -1,0 +1,87 @@
+"""The command line that starts each engine on a job."""
+
+import json
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from harness.job import Job, sql_name, sql_string
+from harness.peers import PEERS
+from harness.system import REPOSITORY, BenchError
+
+# Values of gpu.engine. With `datafusion` the plugin steps aside, which makes it a peer.
+OURS = ("gpu", "cpu", "auto")
+IN_RUNNER = (*OURS, "datafusion")
+ENGINES = (*IN_RUNNER, *PEERS)
+
+
+def installed_peers() -> list[str]:
+    return ["datafusion", *(peer for peer in PEERS if find_spec(peer))]
+
+
+def peer_command(peer: str, job: Job) -> list[str]:
+    return [sys.executable, "-m", "harness.peers", peer, json.dumps(asdict(job))]
+
+
+def directory_url(directory: Path) -> str:
+    """As a SQL string. DataFusion would read a plain path as a glob pattern."""
+    return sql_string(f"{directory.as_uri()}/")
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The program of `benches/runner.rs`, and the options of its session."""
+
+    program: Path
+    settings: dict[str, str] = field(default_factory=dict)
+    memory_limit: str | None = None
+
+    def write_command(self, engine: str, job: Job) -> list[str]:
+        files = job.files
+        if job.source == "parquet":
+            files = [Path(file).as_uri() for file in files]
+        order = f" ORDER BY {sql_name(job.order_by)}" if job.order_by else ""
+        copy = (
+            f"COPY (SELECT * FROM input{order}) TO {directory_url(Path(job.output))} "
+            f"STORED AS PARQUET PARTITIONED BY ({sql_name(job.key)})"
+        )
+        settings = {**self.settings, "gpu.engine": engine}
+        setup = [f"SET {name} = {sql_string(value)}" for name, value in settings.items()]
+        return self.command(setup, copy, {job.source: files})
+
+    def command(
+        self, setup: list[str], statement: str, table: dict[str, list[str]] | None = None
+    ) -> list[str]:
+        job = {
+            "input": table,
+            "memory_limit": self.memory_limit,
+            "setup": setup,
+            "statement": statement,
+        }
+        return [str(self.program), json.dumps(job)]
+
+
+def find_runner(given: Path | None, profile: str = "release") -> Path:
+    """Returns the runner that the user named, or else builds one."""
+    if given is not None:
+        if not given.is_file():
+            raise BenchError(f"there is no runner at {given}")
+        return given.resolve()
+    # As a test target it shares every dependency with `cargo test`.
+    build = ["cargo", "test", "--no-run", "--bench=runner", f"--profile={profile}"]
+    try:
+        messages = subprocess.run(
+            [*build, "--message-format=json-render-diagnostics"],
+            cwd=REPOSITORY,
+            stdout=subprocess.PIPE,
+            check=True,
+        ).stdout.splitlines()
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BenchError(f"cannot build the runner ({error}); --runner takes a built one") from None
+    return next(
+        Path(message["executable"])
+        for message in map(json.loads, messages)
+        if message.get("executable") and message["target"]["name"] == "runner"
+    )

@@ -1,0 +1,113 @@
+"""The process that runs Polars, DuckDB or PyArrow. It speaks the protocol of `runner.rs`.
+
+Each engine loads the job's input and returns the write, which uses zstd, leaves the key out of the
+files, and otherwise keeps the engine's defaults.
+"""
+
+import glob
+import json
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from harness.job import Job, sql_name, sql_string
+from harness.system import CORES
+
+Write = Callable[[], object]
+
+
+def _load(files: list[str]) -> pa.Table:
+    def read(path: str) -> pa.Table:
+        # Onto the heap: a mapped file would be paged in while the clock runs.
+        with pa.OSFile(path) as file:
+            return pa.ipc.open_file(file).read_all()
+
+    with ThreadPoolExecutor(CORES) as pool:
+        return pa.concat_tables(pool.map(read, files))
+
+
+def _arrow_input(job: Job) -> pa.Table | ds.Dataset:
+    if job.source == "memory":
+        return _load(job.files)
+    if job.source == "stream":
+        return ds.dataset(job.files, format="ipc")
+    # PyArrow can neither partition nor sort string views.
+    fields = [
+        field.with_type(pa.string()) if field.type == pa.string_view() else field
+        for field in pq.read_schema(job.files[0])
+    ]
+    return ds.dataset(job.files, pa.schema(fields))
+
+
+def _polars(job: Job) -> Write:
+    import polars as pl
+
+    if job.source == "memory":
+        rows = pl.DataFrame(_load(job.files)).lazy()
+    elif job.source == "stream":
+        rows = pl.scan_ipc(job.files, glob=False)
+    else:
+        rows = pl.scan_parquet(job.files, glob=False)
+    if job.order_by:
+        rows = rows.sort(job.order_by)
+    target = pl.PartitionBy(job.output, key=job.key, include_key=False)
+    return lambda: rows.sink_parquet(target, compression="zstd", mkdir=True)
+
+
+def _duckdb(job: Job) -> Write:
+    import duckdb
+
+    connection = duckdb.connect()
+    connection.execute("SET enable_progress_bar = false")
+    if job.source == "parquet":
+        connection.read_parquet([glob.escape(file) for file in job.files]).create_view("input")
+    else:
+        connection.register("input", _arrow_input(job))
+    # A partitioned COPY does not keep the order of its query.
+    order = f", ORDER_BY ({sql_name(job.order_by)})" if job.order_by else ""
+    copy = (
+        f"COPY input TO {sql_string(job.output)} "
+        f"(FORMAT parquet, COMPRESSION zstd, PARTITION_BY ({sql_name(job.key)}){order})"
+    )
+    return lambda: connection.execute(copy)
+
+
+def _pyarrow(job: Job) -> Write:
+    rows = _arrow_input(job)
+    return lambda: ds.write_dataset(
+        rows.sort_by(job.order_by) if job.order_by else rows,
+        job.output,
+        format="parquet",
+        file_options=ds.ParquetFileFormat().make_write_options(compression="zstd"),
+        partitioning=[job.key],
+        partitioning_flavor="hive",
+        preserve_order=job.order_by is not None,
+        # By default it refuses more than 1,024 keys, and starts new files past 900 open ones.
+        max_partitions=1 << 20,
+        max_open_files=1 << 20,
+    )
+
+
+PEERS: dict[str, Callable[[Job], Write]] = {
+    "polars": _polars,
+    "duckdb": _duckdb,
+    "pyarrow": _pyarrow,
+}
+
+
+def _serve(peer: str, job: Job) -> None:
+    write = PEERS[peer](job)
+    print("{}", flush=True)
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        write()
+        print(json.dumps({"seconds": time.perf_counter() - start, "metrics": {}}), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], Job(**json.loads(sys.argv[2])))
