@@ -9,14 +9,13 @@ Each engine runs in a process of its own, and its output is checked against the 
 
 import argparse
 import json
-import math
-import re
 import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
 from harness import check, datasets, engines, report
+from harness.arguments import add_shared_arguments, count, positive
 from harness.engines import ENGINES, IN_RUNNER, OURS, Runner
 from harness.job import Job
 from harness.measure import Result, measure
@@ -32,7 +31,6 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("workloads", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    add("--scale", type=positive, default=1.0, help="1 is 2,000,000 vectors or TPC-H scale 10")
     add("--passes", type=count, default=1, help="read a streamed input this many times over")
     add(
         "--engines",
@@ -43,42 +41,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeat", type=count, default=3, help="runs of each engine, with the cold one (3)")
     add("--peer-repeat", type=count, help="runs of each peer, if not --repeat")
     add("--timeout", type=positive, default=60.0, help="seconds that a peer's run may take (60)")
-    add(
-        "--set",
-        type=setting,
-        action="append",
-        default=[],
-        metavar="OPTION=VALUE",
-        help="a gpu.* or datafusion.* option, for our engines and stock DataFusion",
-    )
-    add("--memory-limit", metavar="SIZE", help="DataFusion's memory pool, for the same engines")
     add("--no-check", action="store_true", help="do not read the output back")
     add("--metrics", action="store_true", help="print the stage metrics of our engines")
     add("--json", type=Path, metavar="FILE", help="also save every run's figures")
-    add(
-        "--dir",
-        type=Path,
-        default=Path("/dev/shm/datafusion-gpu-sink-bench"),
-        help="where inputs are kept between runs (%(default)s)",
-    )
     add("--output-dir", type=Path, help="where the engines write, if not in --dir")
-    add("--runner", type=Path, help="a built benches/runner.rs, in place of building it")
-    add("--profile", default="release", help="the cargo profile of the runner (release)")
+    add_shared_arguments(parser, scale=1.0)
     arguments = parser.parse_args()
     if arguments.passes > 1 and any(WORKLOADS[w].source != "stream" for w in arguments.workloads):
         parser.error("--passes needs a streamed workload, such as emb-mixed")
     return arguments
-
-
-def positive(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return value
-
-
-def count(text: str) -> int:
-    positive(text)
-    return int(text)
 
 
 def engine_list(text: str) -> list[str]:
@@ -90,17 +61,11 @@ def engine_list(text: str) -> list[str]:
     return names
 
 
-def setting(text: str) -> tuple[str, str]:
-    if not (found := re.fullmatch(r"([\w.]+)=(.*)", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like gpu.memory_limit=1GiB")
-    return found[1], found[2]
-
-
 def run_workload(
     name: str, runner: Runner | None, output: Path, arguments: argparse.Namespace
 ) -> list[Result]:
     workload = WORKLOADS[name]
-    files = datasets.prepare(workload, arguments.scale, arguments.dir.resolve())
+    files = datasets.prepare(workload, arguments.scale, arguments.dir)
     paths = [str(file) for file in files] * arguments.passes
     job = Job(workload.source, paths, workload.key, workload.order_by, str(output))
     results = []

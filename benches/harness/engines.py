@@ -38,14 +38,15 @@ class Runner:
     settings: dict[str, str] = field(default_factory=dict)
     memory_limit: str | None = None
 
-    def write_command(self, engine: str, job: Job) -> list[str]:
+    def write_command(self, engine: str, job: Job, partitioned: bool = True) -> list[str]:
         files = job.files
         if job.source == "parquet":
             files = [Path(file).as_uri() for file in files]
         order = f" ORDER BY {sql_name(job.order_by)}" if job.order_by else ""
+        keys = f" PARTITIONED BY ({sql_name(job.key)})" if partitioned else ""
         copy = (
             f"COPY (SELECT * FROM input{order}) TO {directory_url(Path(job.output))} "
-            f"STORED AS PARQUET PARTITIONED BY ({sql_name(job.key)})"
+            f"STORED AS PARQUET{keys}"
         )
         settings = {**self.settings, "gpu.engine": engine}
         setup = [f"SET {name} = {sql_string(value)}" for name, value in settings.items()]

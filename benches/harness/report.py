@@ -11,7 +11,10 @@ device: peak by our counter. driver: peak by NVML, of which idle (the context) o
 
 def table(results: list[Result]) -> str:
     peers = [r.best.seconds for r in results if r.best and not r.problem and r.engine not in OURS]
-    rows = [_cells(result, min(peers, default=None)) for result in results]
+    return markdown([_cells(result, min(peers, default=None)) for result in results])
+
+
+def markdown(rows: list[dict[str, str]]) -> str:
     # A column that nothing filled, such as the GPU's on a machine without one, is left out.
     names = [name for name in rows[0] if any(row[name] for row in rows)]
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in names}
