@@ -113,6 +113,10 @@ pub(super) enum IfTaken {
 pub(super) trait Stage: Send + Sync {
     fn concurrency(&self) -> usize;
 
+    fn is_distant(&self) -> bool {
+        true
+    }
+
     /// Starts file `number`, which will be published at `path` below the target.
     fn create(self: Arc<Self>, number: usize, path: &str) -> io::Result<Box<dyn FileWriter>>;
 

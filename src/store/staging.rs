@@ -81,6 +81,11 @@ impl Staging {
         self.stage.concurrency()
     }
 
+    /// Whether every call waits for a network, and not only those that sync.
+    pub fn is_distant(&self) -> bool {
+        self.stage.is_distant()
+    }
+
     /// Starts file `index` of an escaped `directory` below the target, without touching the store.
     pub fn create(&self, directory: &str, index: u32) -> io::Result<StagedFile> {
         let write = &self.write;

@@ -37,6 +37,7 @@ pub struct LocalStage {
     directory: String,
     shape: Shape,
     writers: usize,
+    is_distant: bool,
     files_begun: AtomicUsize,
 }
 
@@ -49,10 +50,8 @@ impl LocalStage {
         let directory = attempt.staged();
         let started = Instant::now();
         disk::make_directory(&directory)?;
-        let writers = match started.elapsed() < SLOW_CALL {
-            true => WRITERS,
-            false => DISTANT_WRITERS,
-        };
+        let is_distant = started.elapsed() >= SLOW_CALL;
+        let writers = if is_distant { DISTANT_WRITERS } else { WRITERS };
         let is_outside_table = !ancestors(&attempt.area).any(|above| above == layout.root());
         let shape = match layout.new_levels > 0 && layout.file_name.is_none() && is_outside_table {
             true => Shape::Final,
@@ -60,6 +59,7 @@ impl LocalStage {
         };
         Ok(Self {
             writers: writers.min(backend.descriptors.most_brief()),
+            is_distant,
             backend,
             layout,
             directory,
@@ -94,6 +94,10 @@ impl LocalStage {
 impl Stage for LocalStage {
     fn concurrency(&self) -> usize {
         self.writers
+    }
+
+    fn is_distant(&self) -> bool {
+        self.is_distant
     }
 
     fn create(self: Arc<Self>, number: usize, path: &str) -> io::Result<Box<dyn FileWriter>> {
