@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness import check, datasets, engines, report
-from harness.arguments import add_shared_arguments, count, positive
+from harness.arguments import add_runner_arguments, add_shared_arguments, count, positive
 from harness.engines import ENGINES, IN_RUNNER, OURS, Runner
 from harness.job import Job
 from harness.measure import Result, measure
@@ -46,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also save every run's figures")
     add("--output-dir", type=Path, help="where the engines write, if not in --dir")
     add_shared_arguments(parser, scale=1.0)
+    add_runner_arguments(parser)
     arguments = parser.parse_args()
     if arguments.passes > 1 and any(WORKLOADS[w].source != "stream" for w in arguments.workloads):
         parser.error("--passes needs a streamed workload, such as emb-mixed")

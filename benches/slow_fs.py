@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import datasets, engines, report, worker
-from harness.arguments import add_shared_arguments, positive
+from harness.arguments import add_runner_arguments, add_shared_arguments, positive
 from harness.engines import OURS, Runner
 from harness.job import Job
 from harness.system import CORES, BenchError, remove_tree
@@ -89,6 +89,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rate", type=positive, default=1.0, help="GB/s of all writes together (1)")
     add("--existing", action="store_true", help="make the target first, so no rename publishes it")
     add_shared_arguments(parser, scale=1.0)
+    add_runner_arguments(parser)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}: there are {', '.join(WORKLOADS)}")

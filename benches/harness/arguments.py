@@ -24,6 +24,10 @@ def add_shared_arguments(parser: argparse.ArgumentParser, scale: float) -> None:
         default="/dev/shm/datafusion-gpu-sink-bench",
         help="where inputs are kept between runs (%(default)s)",
     )
+
+
+def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--runner", type=Path, help="a built benches/runner.rs, in place of building it")
     add("--profile", default="release", help="the cargo profile of the runner (release)")
 

@@ -30,6 +30,17 @@ def directory_url(directory: Path) -> str:
     return sql_string(f"{directory.as_uri()}/")
 
 
+def copy_statement(job: Job, target: str, partitioned: bool = True) -> str:
+    order = f" ORDER BY {sql_name(job.order_by)}" if job.order_by else ""
+    keys = f" PARTITIONED BY ({sql_name(job.key)})" if partitioned else ""
+    return f"COPY (SELECT * FROM input{order}) TO {target} STORED AS PARQUET{keys}"
+
+
+def set_statements(settings: dict[str, str], engine: str) -> list[str]:
+    settings = {**settings, "gpu.engine": engine}
+    return [f"SET {name} = {sql_string(value)}" for name, value in settings.items()]
+
+
 @dataclass(frozen=True)
 class Runner:
     """The program of `benches/runner.rs`, and the options of its session."""
@@ -42,15 +53,8 @@ class Runner:
         files = job.files
         if job.source == "parquet":
             files = [Path(file).as_uri() for file in files]
-        order = f" ORDER BY {sql_name(job.order_by)}" if job.order_by else ""
-        keys = f" PARTITIONED BY ({sql_name(job.key)})" if partitioned else ""
-        copy = (
-            f"COPY (SELECT * FROM input{order}) TO {directory_url(Path(job.output))} "
-            f"STORED AS PARQUET{keys}"
-        )
-        settings = {**self.settings, "gpu.engine": engine}
-        setup = [f"SET {name} = {sql_string(value)}" for name, value in settings.items()]
-        return self.command(setup, copy, {job.source: files})
+        copy = copy_statement(job, directory_url(Path(job.output)), partitioned)
+        return self.command(set_statements(self.settings, engine), copy, {job.source: files})
 
     def command(
         self, setup: list[str], statement: str, table: dict[str, list[str]] | None = None

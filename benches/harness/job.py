@@ -13,6 +13,10 @@ class Job:
     order_by: str | None
     output: str
 
+    @property
+    def is_to_s3(self) -> bool:
+        return self.output.startswith("s3://")
+
 
 def sql_string(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"

@@ -6,10 +6,14 @@ files, and otherwise keeps the engine's defaults.
 
 import glob
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -56,7 +60,28 @@ def _polars(job: Job) -> Write:
     if job.order_by:
         rows = rows.sort(job.order_by)
     target = pl.PartitionBy(job.output, key=job.key, include_key=False)
-    return lambda: rows.sink_parquet(target, compression="zstd", mkdir=True)
+    # Without a provider, S3's keys come from the environment and from nowhere else.
+    return lambda: rows.sink_parquet(
+        target, compression="zstd", mkdir=not job.is_to_s3, credential_provider=None
+    )
+
+
+def _duckdb_s3_setup(version: str) -> str:
+    package = find_spec("duckdb_extension_httpfs")
+    if package is None or package.origin is None:
+        sys.exit("DuckDB needs an extension for S3: pip install duckdb-extension-httpfs")
+    extension = Path(package.origin).parent / f"extensions/v{version}/httpfs.duckdb_extension"
+    secret = {
+        "KEY_ID": os.environ["AWS_ACCESS_KEY_ID"],
+        "SECRET": os.environ["AWS_SECRET_ACCESS_KEY"],
+        "REGION": os.environ["AWS_REGION"],
+        "ENDPOINT": urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc,
+    }
+    fields = ", ".join(f"{name} {sql_string(value)}" for name, value in secret.items())
+    return (
+        f"SET autoinstall_known_extensions = false; LOAD {sql_string(str(extension))}; "
+        f"CREATE SECRET (TYPE s3, URL_STYLE 'path', USE_SSL false, {fields})"
+    )
 
 
 def _duckdb(job: Job) -> Write:
@@ -64,6 +89,8 @@ def _duckdb(job: Job) -> Write:
 
     connection = duckdb.connect()
     connection.execute("SET enable_progress_bar = false")
+    if job.is_to_s3:
+        connection.execute(_duckdb_s3_setup(duckdb.__version__))
     if job.source == "parquet":
         connection.read_parquet([glob.escape(file) for file in job.files]).create_view("input")
     else:

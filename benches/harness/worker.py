@@ -54,14 +54,16 @@ class Worker:
 
 
 @contextmanager
-def start(command: list[str]) -> Iterator[Worker]:
+def start(command: list[str], environment: dict[str, str] | None = None) -> Iterator[Worker]:
     """Yields the worker once its input is loaded. Its messages go to our standard error."""
     # The peers keep a file open for each key.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     pipe = subprocess.PIPE
     directory = REPOSITORY / "benches"
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, cwd=directory) as child:
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, bufsize=0, cwd=directory, env=environment
+    ) as child:
         try:
             yield Worker(child)
         finally:
