@@ -107,6 +107,10 @@ impl Charge {
         self.bytes += bytes;
     }
 
+    pub fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
     pub fn try_grow(&mut self, bytes: usize) -> bool {
         let granted = self.memory.reservation.try_grow(bytes).is_ok();
         if granted {

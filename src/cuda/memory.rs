@@ -107,7 +107,7 @@ impl DevicePool {
         let slab_size = if *EXACT {
             0
         } else {
-            1 << (limit / 128).clamp(1, 64 << 20).ilog2()
+            1 << (limit / 16).clamp(1, 64 << 20).ilog2()
         };
         Arc::new(Self {
             device,
@@ -126,9 +126,9 @@ impl DevicePool {
     }
 
     /// Fails unless `headroom` more bytes could be had afterwards.
-    fn take(&self, least: usize, headroom: usize) -> Result<Buffer<u8>> {
+    fn take(&self, least: usize, slab_size: usize, headroom: usize) -> Result<Buffer<u8>> {
         // Sizes are rounded to a few classes, so that slabs fit later requests.
-        let size = match least.max(self.slab_size) {
+        let size = match least.max(slab_size) {
             size if *EXACT => size,
             size => size.next_multiple_of(1 << size.ilog2().saturating_sub(4)),
         };
@@ -141,7 +141,7 @@ impl DevicePool {
                 return Err(CudaError::OutOfMemory { requested: least });
             }
         }
-        let fits = |index: &usize| (size..=size + size / 4).contains(&state.idle[*index].len);
+        let fits = |index: &usize| (size..=size + size / 2).contains(&state.idle[*index].len);
         if let Some(best) = (0..state.idle.len())
             .filter(fits)
             .min_by_key(|&i| state.idle[i].len)
@@ -207,6 +207,7 @@ impl Drop for DevicePool {
 /// Hands out buffers that die together. Work that uses them must be over before it is dropped.
 pub struct Arena {
     pool: Arc<DevicePool>,
+    slab_size: usize,
     /// Each slab, with the bytes of it that are in use.
     slabs: Vec<(Buffer<u8>, usize)>,
 }
@@ -218,9 +219,20 @@ impl Arena {
     /// Older slabs are taken as full, which keeps an allocation's cost flat.
     const OPEN_SLABS: usize = 16;
 
+    /// For scratch, where small slabs leave little unused.
     pub fn new(pool: &Arc<DevicePool>) -> Self {
         Self {
             pool: Arc::clone(pool),
+            slab_size: pool.slab_size / 8,
+            slabs: Vec::new(),
+        }
+    }
+
+    /// For many buffers of some megabytes.
+    pub fn for_bulk(pool: &Arc<DevicePool>) -> Self {
+        Self {
+            pool: Arc::clone(pool),
+            slab_size: pool.slab_size,
             slabs: Vec::new(),
         }
     }
@@ -237,7 +249,8 @@ impl Arena {
         let index = match open.filter(|i| room(i) >= size && !*EXACT).min_by_key(room) {
             Some(index) => index,
             None => {
-                self.slabs.push((self.pool.take(size, headroom)?, 0));
+                self.slabs
+                    .push((self.pool.take(size, self.slab_size, headroom)?, 0));
                 self.slabs.len() - 1
             }
         };

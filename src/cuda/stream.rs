@@ -12,6 +12,8 @@ pub struct Stream {
     handle: sys::CUstream,
     /// Waiting on this event sleeps, where waiting on the stream would spin on a core.
     event: sys::CUevent,
+    /// Whether the event follows all queued work.
+    is_recorded: bool,
     /// Sources of queued uploads, kept out of reach until the next wait.
     uploading: Vec<Pinned>,
 }
@@ -25,6 +27,7 @@ impl Stream {
             device: Arc::clone(device),
             handle: null_mut(),
             event: null_mut(),
+            is_recorded: true,
             uploading: Vec::new(),
         };
         let non_blocking = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -42,10 +45,11 @@ impl Stream {
         Ok(stream)
     }
 
-    pub fn launch<K: Kernel>(&self, blocks: usize, mut args: K) -> Result<()> {
+    pub fn launch<K: Kernel>(&mut self, blocks: usize, mut args: K) -> Result<()> {
         if blocks == 0 {
             return Ok(());
         }
+        self.is_recorded = false;
         let function = self.device.function(K::NAME)?;
         let mut params = [(&raw mut args).cast()];
         let (blocks, params) = (blocks as u32, params.as_mut_ptr());
@@ -67,10 +71,11 @@ impl Stream {
         })
     }
 
-    pub fn fill(&self, bytes: Buffer<u8>, value: u8) -> Result<()> {
+    pub fn fill(&mut self, bytes: Buffer<u8>, value: u8) -> Result<()> {
         if bytes.is_empty() {
             return Ok(());
         }
+        self.is_recorded = false;
         // SAFETY: only device memory is touched.
         self.device.call("cuMemsetD8Async", || unsafe {
             sys::cuMemsetD8Async(bytes.ptr(), value, bytes.len(), self.handle)
@@ -81,15 +86,19 @@ impl Stream {
     pub fn upload(&mut self, from: Pinned, to: Buffer<u8>) -> Result<()> {
         let source = from[..to.len()].as_ptr();
         self.uploading.push(from);
+        self.is_recorded = false;
         // SAFETY: the source is long enough, and `uploading` holds it until the copy is done.
         self.device.call("cuMemcpyHtoDAsync", || unsafe {
             sys::cuMemcpyHtoDAsync_v2(to.ptr(), source.cast(), to.len(), self.handle)
-        })
+        })?;
+        // Recorded now, the event has long passed when the buffer is wanted again.
+        self.record()
     }
 
     /// Copies `from` to the start of `to`, and waits for it.
     pub fn download(&mut self, from: Buffer<u8>, to: &mut Pinned) -> Result<()> {
         let target = to[..from.len()].as_mut_ptr();
+        self.is_recorded = false;
         // SAFETY: the target is long enough, and stays borrowed until the wait is over.
         self.device.call("cuMemcpyDtoHAsync", || unsafe {
             sys::cuMemcpyDtoHAsync_v2(target.cast(), from.ptr(), from.len(), self.handle)
@@ -97,16 +106,24 @@ impl Stream {
         self.wait().map(drop)
     }
 
+    fn record(&mut self) -> Result<()> {
+        // SAFETY: both handles are this stream's own.
+        self.device.call("cuEventRecord", || unsafe {
+            sys::cuEventRecord(self.event, self.handle)
+        })?;
+        self.is_recorded = true;
+        Ok(())
+    }
+
     /// Waits for all queued work, and returns the buffers that were being uploaded.
     pub fn wait(&mut self) -> Result<Vec<Pinned>> {
-        // SAFETY: both handles are this stream's own.
-        unsafe {
-            self.device.call("cuEventRecord", || {
-                sys::cuEventRecord(self.event, self.handle)
-            })?;
-            self.device
-                .call("cuEventSynchronize", || sys::cuEventSynchronize(self.event))?;
+        if !self.is_recorded {
+            self.record()?;
         }
+        // SAFETY: the event is this stream's own.
+        self.device.call("cuEventSynchronize", || unsafe {
+            sys::cuEventSynchronize(self.event)
+        })?;
         Ok(std::mem::take(&mut self.uploading))
     }
 }

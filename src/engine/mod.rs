@@ -8,11 +8,16 @@ mod rows;
 
 use std::ops::{Add, Range, Sub};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use datafusion::common::Result;
 
 use crate::format::{Layout, RowGroup};
 pub use rows::{Rows, cast_exactly, held_schema, weight_of};
+
+/// How long a write waits for device memory that others have taken, and how often it looks.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The threads for work that is bound by the CPU, shared by all writes in the process.
 pub static CORES: LazyLock<rayon::ThreadPool> = LazyLock::new(|| {
@@ -58,7 +63,8 @@ impl Sub for Footprint {
 /// How an engine is best fed.
 #[derive(Clone, Copy, Debug)]
 pub struct Appetite {
-    /// The most device memory for all windows together, if the engine uses any.
+    /// The most device memory for all windows together, if the engine uses any. It shrinks
+    /// while other writes share the device.
     pub device_memory: Option<usize>,
     /// The weight of rows in one call of `encode`.
     pub slice_weight: u64,

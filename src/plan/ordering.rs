@@ -38,7 +38,7 @@ pub fn arrange(
     let required = table_order
         .clone()
         .or_else(|| input.output_ordering().cloned());
-    let declared = required.as_deref().map(<[_]>::to_vec).unwrap_or_default();
+
     let (unsorted, query_order) =
         remove_sort(&input)?.unwrap_or_else(|| (Arc::clone(&input), Vec::new()));
     // The query's own order settles the ties in the table's.
@@ -75,15 +75,15 @@ pub fn arrange(
     Ok(match reason {
         Some(reason) => Arranged {
             input,
+            declared: required.iter().flatten().cloned().collect(),
             input_order: InputOrder::Kept { required, reason },
             sort: Vec::new(),
-            declared,
         },
         None => Arranged {
             input: unsorted,
             input_order: InputOrder::Any,
+            declared: sort.clone(),
             sort,
-            declared,
         },
     })
 }

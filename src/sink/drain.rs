@@ -17,7 +17,7 @@ use crate::engine::{Engine, Part};
 use crate::format::RowGroup;
 
 /// Slices that may wait for their files, beside those being encoded.
-const SLICES_WAITING: u64 = 6;
+const SLICES_WAITING: u64 = 5;
 /// Each part costs a slice some tables and pages of its own, whatever its weight.
 const LEAST_WEIGHT_PER_LEAF: u64 = 512;
 

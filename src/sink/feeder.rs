@@ -19,7 +19,7 @@ use crate::engine::{CORES, Rows};
 use crate::options::Engine;
 
 /// The weight of a slice's heaviest column: enough to fill a GPU, or to keep a core from idling.
-const GPU_SLICE: u64 = 32 << 20;
+const GPU_SLICE: u64 = 24 << 20;
 const CPU_SLICE: u64 = 8 << 20;
 
 pub struct Feeder {
@@ -80,6 +80,8 @@ impl Feeder {
         let mut first = self.first_rows.lock().await;
         if let Some(pipeline) = self.pipeline() {
             drop(first);
+            // The next to get the lock was woken on this thread, and must not wait for our batch.
+            tokio::task::yield_now().await;
             return pipeline.push(rows).await;
         }
         first.1 += rows.weight;
@@ -92,6 +94,8 @@ impl Feeder {
         };
         if first.1 >= enough.min(self.shared.memory.for_windows()) as u64 {
             self.start(std::mem::take(&mut first.0), false).await?;
+            drop(first);
+            tokio::task::yield_now().await;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use super::Shared;
 use super::key_writer::KeyWriter;
 use super::sizing::Limits;
 use super::tasks::Threads;
+use crate::engine::CORES;
 use crate::format::RowGroup;
 use crate::store::SealedFile;
 
@@ -59,20 +60,26 @@ pub struct Files {
     shared: Arc<Shared>,
     limits: Limits,
     writers: Threads,
+    /// For syncs, where the writers are too few to wait for them.
+    closers: Option<Threads>,
     by_key: Mutex<Vec<Arc<KeyFiles>>>,
 }
 
 impl Files {
     pub(super) fn new(shared: &Arc<Shared>, limits: Limits) -> Self {
-        let threads = shared
+        let most = shared
             .staging
             .concurrency()
             .min(shared.memory.for_transfers() / MEMORY_PER_WRITER)
             .max(1);
+        // A write to the page cache keeps a core busy, and more threads would only starve the engine's.
+        let near = (CORES.current_num_threads() * 3 / 4).max(2).min(most);
+        let is_distant = shared.staging.is_distant();
         Self {
             shared: Arc::clone(shared),
             limits,
-            writers: Threads::new("gpu-sink-write", threads),
+            writers: Threads::new("gpu-sink-write", if is_distant { most } else { near }),
+            closers: (!is_distant).then(|| Threads::new("gpu-sink-close", most)),
             by_key: Mutex::default(),
         }
     }
@@ -90,15 +97,22 @@ impl Files {
     }
 
     /// `hold` is dropped once the piece's bytes are written or copied.
-    pub fn deliver(&self, key: usize, first_row: u64, piece: Piece, hold: Arc<dyn Send + Sync>) {
+    pub fn deliver(
+        self: &Arc<Self>,
+        key: usize,
+        first_row: u64,
+        piece: Piece,
+        hold: Arc<dyn Send + Sync>,
+    ) {
         let files = self.of_key(key);
         let mut mailbox = files.mailbox.lock();
         mailbox.arrived.insert(first_row, (piece, hold));
         if !mailbox.is_served && first_row == mailbox.next_row {
             mailbox.is_served = true;
             drop(mailbox);
+            let this = Arc::clone(self);
             self.writers
-                .run(self.shared.tasks.job(move || files.serve()));
+                .run(self.shared.tasks.job(move || this.serve(&files)));
         }
     }
 
@@ -113,13 +127,17 @@ impl Files {
             .iter()
             .filter(|files| files.writer.lock().has_open_file())
         {
-            let files = Arc::clone(files);
-            self.writers.run(
-                self.shared
-                    .tasks
-                    .job(move || files.writer.lock().finish_file()),
-            );
+            self.start_closing(files);
         }
+    }
+
+    fn start_closing(&self, files: &Arc<KeyFiles>) {
+        let files = Arc::clone(files);
+        self.closers.as_ref().unwrap_or(&self.writers).run(
+            self.shared
+                .tasks
+                .job(move || files.writer.lock().finish_file()),
+        );
     }
 
     pub fn take_sealed(&self) -> Vec<Sealed> {
@@ -129,12 +147,9 @@ impl Files {
             .flat_map(|files| files.writer.lock().take_sealed())
             .collect()
     }
-}
-
-impl KeyFiles {
-    fn serve(&self) -> Result<()> {
+    fn serve(&self, files: &Arc<KeyFiles>) -> Result<()> {
         loop {
-            let mut mailbox = self.mailbox.lock();
+            let mut mailbox = files.mailbox.lock();
             let next_row = mailbox.next_row;
             let Some((piece, _hold)) = mailbox.arrived.remove(&next_row) else {
                 // An empty map keeps its node, which adds up over many keys.
@@ -146,7 +161,16 @@ impl KeyFiles {
             };
             mailbox.next_row += piece.group.rows;
             drop(mailbox);
-            self.writer.lock().push(piece)?;
+            let (ends_key, mut writer) = (piece.ends_key, files.writer.lock());
+            writer.push(piece)?;
+            match (ends_key, &self.closers) {
+                // The footer goes out in the same call as the last pages.
+                (true, None) => writer.finish_file()?,
+                _ => writer.flush()?,
+            }
+            if ends_key && writer.has_open_file() {
+                self.start_closing(files);
+            }
         }
     }
 }

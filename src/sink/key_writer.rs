@@ -72,23 +72,21 @@ impl KeyWriter {
         })
     }
 
+    /// `flush` or `finish_file` must follow.
     pub fn push(&mut self, mut piece: Piece) -> Result<()> {
         let shared = Arc::clone(&self.shared);
-        let timer = shared.metrics.assemble_time.timer();
+        let _timer = shared.metrics.assemble_time.timer();
         let must_stand_alone = self.make_room(&mut piece)?;
-        let ends_key = piece.ends_key;
-        if must_stand_alone || ends_key || self.completes_group(&piece) {
-            self.close_group(Some(piece.group))?;
-        } else {
-            let file = self.file();
-            file.group.add(&shared, piece, &mut file.builder.output)?;
+
+        let has_most_rows = self.file().group.rows + piece.group.rows >= self.limits.group_rows;
+        if must_stand_alone || piece.ends_key || has_most_rows {
+            return self.close_group(Some(piece.group));
         }
-        timer.done();
-        if ends_key {
-            self.finish_file()
-        } else {
-            self.flush()
-        }
+        let (wanted, file) = (self.wanted_group_size(&piece), self.file());
+        let closed = file
+            .group
+            .add(&shared, piece, wanted, &mut file.builder.output)?;
+        closed.map_or(Ok(()), |group| self.write_group(group))
     }
 
     /// Ends the row group or the file if the piece would overfill it. Returns whether the piece
@@ -147,7 +145,7 @@ impl KeyWriter {
         Ok(size_bound(self.file()) > limits.file_bytes)
     }
 
-    fn completes_group(&mut self, piece: &Piece) -> bool {
+    fn wanted_group_size(&mut self, piece: &Piece) -> u64 {
         let (limits, written, shared) = (self.limits, self.stored_size, Arc::clone(&self.shared));
         let (group, stored) = (&self.file().group, piece.group.stored_size());
         let is_cheap_to_hold = size_to_recode(&piece.group) <= stored / 4
@@ -159,8 +157,7 @@ impl KeyWriter {
         } else {
             SMALLEST_GROUP
         };
-        group.rows + piece.group.rows >= limits.group_rows
-            || group.stored_size + stored >= wanted.min(limits.group_bytes)
+        wanted.min(limits.group_bytes)
     }
 
     fn close_group(&mut self, last: Option<RowGroup>) -> Result<()> {
@@ -171,6 +168,12 @@ impl KeyWriter {
         }
         let group =
             std::mem::take(&mut file.group).close(layout, last, &mut file.builder.output)?;
+        self.write_group(group)
+    }
+
+    fn write_group(&mut self, group: RowGroup) -> Result<()> {
+        let shared = Arc::clone(&self.shared);
+        let (layout, file) = (&shared.spec.layout, self.file());
         let (stored, overhead) = (group.stored_size(), group.overhead_bound(layout));
         shared.metrics.row_groups.add(1);
         shared.metrics.rows_written.add(group.rows as usize);
@@ -183,7 +186,7 @@ impl KeyWriter {
 
     /// Sends on what is ready, which lets go of the engine's memory. A file is not begun for
     /// the sake of its first four bytes.
-    fn flush(&mut self) -> Result<()> {
+    pub fn flush(&mut self) -> Result<()> {
         let Some(file) = self
             .file
             .as_mut()

@@ -22,6 +22,8 @@ pub struct OpenGroup {
     pub stored_size: u64,
     /// At least what closing the group adds to its file.
     pub size_bound: u64,
+    /// What joining the pieces took off their size, when it left the group too small.
+    shrinkage: u64,
     /// The first leaf, if its pages are in the file already.
     streamed: Option<ChunkMeta>,
     /// Each piece's other chunks, and their bytes.
@@ -72,21 +74,36 @@ impl OpenGroup {
         pages + piece.group.overhead_bound(layout)
     }
 
-    /// Takes a piece that others will follow. What can go to the file now is added to `output`.
+    /// Takes a piece, and returns the whole group if it has reached `wanted` bytes. What can go to
+    /// the file now is added to `output`.
     pub(super) fn add(
         &mut self,
         shared: &Shared,
         piece: Piece,
+        wanted: u64,
         output: &mut Vec<Bytes>,
-    ) -> Result<()> {
+    ) -> Result<Option<RowGroup>> {
         let layout = &shared.spec.layout;
-        self.size_bound += self.size_bound_of(layout, &piece);
+        let size_bound = self.size_bound + self.size_bound_of(layout, &piece);
+        let (mut group, mut streams) = (piece.group, false);
+        let sum = self.stored_size + group.stored_size();
+        if sum >= wanted + self.shrinkage {
+            let was_streamed = self.streamed.is_some();
+            group = std::mem::take(self).close(layout, Some(group), output)?;
+            if group.stored_size() >= wanted {
+                return Ok(Some(group));
+            }
+            // It goes on as one piece. Asking for more next time keeps such joins few.
+            (self.shrinkage, streams) = (sum - group.stored_size(), was_streamed);
+        }
+
+        self.size_bound = size_bound;
+        self.stored_size += group.stored_size();
         self.charge
             .get_or_insert_with(|| shared.memory.charge(0))
-            .grow(piece.group.overhead_bound(layout) as usize);
-        self.stored_size += piece.group.stored_size();
-        let RowGroup { rows, mut chunks } = piece.group;
-        if self.streams(&chunks[0].meta) {
+            .grow(group.overhead_bound(layout) as usize);
+        let RowGroup { rows, mut chunks } = group;
+        if streams || self.streams(&chunks[0].meta) {
             self.stream(layout, chunks.remove(0), output);
         }
         self.rows += rows;
@@ -94,7 +111,7 @@ impl OpenGroup {
             let bytes: Vec<_> = chunks.iter_mut().flat_map(Chunk::take_bytes).collect();
             self.waiting.push((chunks, shared.pending.hold(&bytes)?));
         }
-        Ok(())
+        Ok(None)
     }
 
     fn stream(&mut self, layout: &Layout, mut chunk: Chunk, output: &mut Vec<Bytes>) {

@@ -1,6 +1,6 @@
 //! How large windows, slices, parts and row groups are.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use datafusion::common::Result;
 
@@ -14,9 +14,11 @@ pub const SMALLEST_GROUP: u64 = 1 << 20;
 const DEFAULT_GROUP_BYTES: usize = 128 << 20;
 /// A long write's next row group is at least this share of what its key has written.
 pub const GROWTH: u64 = 16;
-/// Where pages go straight to their file, what makes a call of `write` worth its cost.
-const STREAMED_BYTES_PER_KEY: f64 = (512 << 10) as f64;
-const SLICES_PER_WINDOW: u64 = 8;
+/// Where pages go straight to their file, what makes a call of `write` worth its cost. With many
+/// keys it is less, since the first window and the last overlap with nothing.
+const STREAMED_BYTES_PER_KEY: RangeInclusive<usize> = 128 << 10..=512 << 10;
+const STREAMED_WINDOW: usize = 1 << 30;
+const SLICES_PER_WINDOW: u64 = 10;
 
 /// What the first rows suggest about the rest.
 #[derive(Clone, Copy)]
@@ -74,7 +76,17 @@ impl Sizing {
         }
     }
 
-    pub fn smallest_window(&self) -> u64 {
+    /// What the next window may take in while one of `draining` is encoded. Beside a window that
+    /// had to grow to whole row groups, it is just enough to keep the source at work.
+    pub fn lookahead(&self, draining: u64) -> u64 {
+        if self.streams || draining <= 2 * self.smallest_window() {
+            u64::MAX
+        } else {
+            self.smallest_window() / 2
+        }
+    }
+
+    fn smallest_window(&self) -> u64 {
         SLICES_PER_WINDOW * self.slice_weight
     }
 
@@ -85,7 +97,10 @@ impl Sizing {
         // The better a sample compresses, the more a whole chunk gains on it.
         let margin = 1.1 + (1.0 - ratio).powi(2) * 1.5;
         let per_key = if self.streams {
-            STREAMED_BYTES_PER_KEY
+            (STREAMED_WINDOW / keys.max(1)).clamp(
+                *STREAMED_BYTES_PER_KEY.start(),
+                *STREAMED_BYTES_PER_KEY.end(),
+            ) as f64
         } else {
             SMALLEST_GROUP as f64 * margin
         };

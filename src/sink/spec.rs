@@ -106,7 +106,13 @@ impl WriteSpec {
         declared_order: &[PhysicalSortExpr],
     ) -> Result<Self> {
         check_options(&options)?;
-        if destination.url.get_glob().is_some() {
+        // DataFusion adds that one pattern itself, to a table whose schema it infers.
+        if destination
+            .url
+            .get_glob()
+            .as_ref()
+            .is_some_and(|pattern| pattern.as_str() != "*.parquet")
+        {
             return plan_err!(
                 "the target is read as a pattern, because of a '*', '?' or '[' in it; give it as a file:// URL"
             );

@@ -57,19 +57,16 @@ impl Tasks {
 
     /// Wraps work for any thread, so that it is waited for, and its error or panic fails the write.
     pub fn job(self: &Arc<Self>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Job {
-        let tasks = Arc::clone(self);
-        tasks.counts.lock().jobs += 1;
+        self.counts.lock().jobs += 1;
+        let job = (work, Outstanding(Arc::clone(self)));
         Box::new(move || {
+            let (work, outstanding) = { job };
+            let tasks = &outstanding.0;
             let outcome = catch_unwind(AssertUnwindSafe(|| tasks.check().and_then(|()| work())));
             if let Err(error) =
                 outcome.unwrap_or_else(|_| internal_err!("a thread of the Parquet writer panicked"))
             {
                 tasks.fail(error);
-            }
-            let mut counts = tasks.counts.lock();
-            counts.jobs -= 1;
-            if counts.jobs == 0 {
-                tasks.changed.notify_all();
             }
         })
     }
@@ -94,6 +91,19 @@ impl Tasks {
             tasks: Arc::clone(self),
             bytes,
         })
+    }
+}
+
+/// Counts a job until it is over, or dropped unrun by a runtime that is shutting down.
+struct Outstanding(Arc<Tasks>);
+
+impl Drop for Outstanding {
+    fn drop(&mut self) {
+        let mut counts = self.0.counts.lock();
+        counts.jobs -= 1;
+        if counts.jobs == 0 {
+            self.0.changed.notify_all();
+        }
     }
 }
 
@@ -138,6 +148,7 @@ impl Threads {
                 .is_ok()
         {
             let (jobs, spare) = (self.queue.1.clone(), Arc::clone(&self.spare));
+
             let serve = move || {
                 spare.fetch_add(1, Relaxed);
                 for job in jobs {

@@ -2,20 +2,27 @@
 //! input wait while the budgets are spent.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use crossbeam_channel::{Receiver, Sender};
-use datafusion::common::{Result, internal_datafusion_err, resources_err};
-use tokio::sync::{Mutex, Semaphore, watch};
+use datafusion::common::Result;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, mpsc, watch};
 
 use super::drain::{Drain, Purpose};
 use super::sizing::{Profile, Sizing};
 use super::{Shared, files::Sealed, runs};
-use crate::engine::{CORES, Engine, Footprint, Rows};
+use crate::cuda::CudaError;
+use crate::engine::{CORES, Engine, Footprint, PATIENCE, RETRY_INTERVAL, Rows};
 use crate::memory::Charge;
 
 /// One thread stages this much, so that large batches are spread over the cores.
 const STAGED_WEIGHT: u64 = 6 << 20;
+/// What staging takes of a semaphore with two permits a core. While a window is being written,
+/// most cores are left to that.
+const TURN_ALONE: u32 = 2;
+const TURN_BESIDE_WRITERS: u32 = 5;
 /// Row ids have 32 bits.
 const MOST_ROWS: usize = 1 << 30;
 
@@ -55,12 +62,24 @@ impl Drop for Lease {
 /// Batches with their places in a window, as their staging ends.
 type Staged<E> = (usize, <E as Engine>::Batch);
 
+enum Room<E: Engine> {
+    /// The batch's position in its window, and where to send it once it is staged.
+    At(usize, Sender<Staged<E>>),
+    AfterAWindow,
+    TakenByOthers,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    rows: usize,
+    weight: u64,
+}
+
 struct Filling<E: Engine> {
     space: E::Space,
     staged: (Sender<Staged<E>>, Receiver<Staged<E>>),
     batches: usize,
-    rows: usize,
-    weight: u64,
+    size: Size,
     footprint: Footprint,
     charge: Charge,
 }
@@ -68,6 +87,7 @@ struct Filling<E: Engine> {
 struct State<E: Engine> {
     filling: Filling<E>,
     closed_weight: u64,
+    last_weight: u64,
     runs: u32,
     heaviest_run: u64,
     /// Set while runs are merged, when only the merge knows where a window may end.
@@ -79,8 +99,8 @@ pub struct Windows<E: Engine> {
     engine: Arc<E>,
     drain: Arc<Drain<E>>,
     sizing: Sizing,
-    /// For all windows together. One takes three quarters at most, so the next can begin.
-    budget: Footprint,
+
+    /// Not an async lock: a task woken by its holder would wait for that one's next batch.
     state: Mutex<State<E>>,
     draining: watch::Sender<Draining>,
     staging: Arc<Semaphore>,
@@ -92,8 +112,7 @@ impl<E: Engine> Filling<E> {
             space: engine.new_space(),
             staged: crossbeam_channel::unbounded(),
             batches: 0,
-            rows: 0,
-            weight: 0,
+            size: Size::default(),
             footprint: Footprint::default(),
             charge: shared.memory.charge(0),
         }
@@ -106,95 +125,80 @@ impl<E: Engine> Windows<E> {
         let state = State {
             filling: Filling::new(&*engine, shared),
             closed_weight: 0,
+            last_weight: 0,
             runs: 0,
             heaviest_run: 0,
             is_merging: false,
         };
         let staged_at_once = (shared.memory.for_output() / STAGED_WEIGHT as usize)
-            .clamp(1, 2 * CORES.current_num_threads());
+            .clamp(1, CORES.current_num_threads());
         Ok(Self {
             shared: Arc::clone(shared),
             drain: Arc::new(Drain::new(shared, &engine)?),
             engine,
             sizing: Sizing::new(&shared.spec, profile, appetite.slice_weight),
-            budget: Footprint {
-                host: shared.memory.for_windows(),
-                device: appetite.device_memory.unwrap_or(0),
-            },
+
             state: Mutex::new(state),
             draining: watch::Sender::default(),
-            staging: Arc::new(Semaphore::new(staged_at_once)),
+            staging: Arc::new(Semaphore::new(
+                (staged_at_once * TURN_ALONE as usize).max(2 * TURN_BESIDE_WRITERS as usize),
+            )),
         })
+    }
+
+    /// For all windows together. One takes three quarters at most, so the next can begin.
+    fn budget(&self) -> Footprint {
+        Footprint {
+            host: self.shared.memory.for_windows(),
+            device: self.engine.appetite().device_memory.unwrap_or(0),
+        }
     }
 
     fn is_sorting(&self) -> bool {
         !self.shared.spec.sort.is_empty()
     }
 
-    async fn admit(&self, rows: Rows) -> Result<()> {
-        let (count, weight) = (rows.len(), rows.weight);
+    /// `in_staging` is dropped when the rows have left the input's buffers.
+    async fn admit(&self, rows: Rows, in_staging: mpsc::Sender<()>) -> Result<()> {
+        let size = Size {
+            rows: rows.len(),
+            weight: rows.weight,
+        };
         let (mut batch, footprint) = self.engine.prepare(rows)?;
-        let permit = Arc::clone(&self.staging)
-            .acquire_owned()
-            .await
-            .map_err(|error| internal_datafusion_err!("{error}"))?;
-
-        let mut state = self.state.lock().await;
+        let turn = if self.draining.borrow().windows == 0 {
+            TURN_ALONE
+        } else {
+            TURN_BESIDE_WRITERS
+        };
+        let permit = match footprint.device {
+            0 => None,
+            _ => Arc::clone(&self.staging)
+                .acquire_many_owned(turn)
+                .await
+                .ok(),
+        };
         let mut changes = self.draining.subscribe();
-        let mut is_charged = false;
-        loop {
-            let draining = *changes.borrow_and_update();
-            let can_close = state.filling.batches > 0 && !state.is_merging;
-            if can_close && self.is_full(&state, count, weight, footprint) {
-                self.close(&mut state, false);
-                is_charged = false;
-                continue;
-            }
-            let filling = &mut state.filling;
-            // Enough is taken in ahead to keep the cores busy, and no more.
-            let may_fill_ahead = draining.windows == 1
-                && (self.is_sorting() || filling.weight < self.sizing.smallest_window())
-                && (draining.footprint + filling.footprint + footprint).fits(self.budget);
-            if draining.windows == 0 || may_fill_ahead {
-                is_charged = is_charged || filling.charge.try_grow(footprint.host);
-                // When others hold the pool, a write goes on with a small window rather than none.
-                if !is_charged
-                    && draining.windows == 0
-                    && (!can_close || filling.footprint.host < self.budget.host / 8)
-                {
-                    filling.charge.grow(footprint.host);
-                    is_charged = true;
+        let mut waited = Duration::ZERO;
+        let (position, staged) = loop {
+            match self.try_place(&mut batch, size, footprint)? {
+                Room::At(position, staged) => break (position, staged),
+                Room::AfterAWindow => changes.changed().await.expect("this holds the sender"),
+                Room::TakenByOthers if waited < PATIENCE => {
+                    tokio::time::sleep(RETRY_INTERVAL).await;
+                    waited += RETRY_INTERVAL;
                 }
-                if is_charged && self.engine.place(&mut filling.space, &mut batch)? {
-                    break;
+                Room::TakenByOthers => {
+                    return Err(CudaError::OutOfMemory {
+                        requested: footprint.device,
+                    }
+                    .into());
                 }
             }
-            match draining.windows {
-                0 if can_close => {
-                    self.close(&mut state, false);
-                    is_charged = false;
-                }
-                0 => {
-                    return resources_err!(
-                        "not enough free device memory for {} more bytes of rows; free some, raise gpu.memory_limit, or SET gpu.engine = 'cpu'",
-                        footprint.device
-                    );
-                }
-                _ => changes.changed().await.expect("this holds the sender"),
-            }
-        }
-
-        let filling = &mut state.filling;
-        let (position, staged) = (filling.batches, filling.staged.0.clone());
-        filling.batches += 1;
-        filling.rows += count;
-        filling.weight += weight;
-        filling.footprint = filling.footprint + footprint;
-        drop(state);
+        };
 
         let (engine, metrics) = (Arc::clone(&self.engine), Arc::clone(&self.shared.metrics));
         let stage = self.shared.tasks.job(move || {
-            let (_timer, _permit) = (metrics.stage_time.timer(), permit);
+            let _held = (metrics.stage_time.timer(), permit, in_staging);
             engine.stage(&mut batch)?;
             let _ = staged.send((position, batch));
             Ok(())
@@ -207,19 +211,63 @@ impl<E: Engine> Windows<E> {
         Ok(())
     }
 
-    fn is_full(&self, state: &State<E>, rows: usize, weight: u64, footprint: Footprint) -> bool {
+    fn try_place(&self, batch: &mut E::Batch, size: Size, footprint: Footprint) -> Result<Room<E>> {
+        let mut state = self.state.lock();
+        loop {
+            let draining = *self.draining.borrow();
+            let can_close = state.filling.batches > 0 && !state.is_merging;
+            if can_close && self.is_full(&state, size, footprint) {
+                self.close(&mut state, false);
+                continue;
+            }
+            let filling = &state.filling;
+            // Enough is taken in ahead to keep the cores busy, and no more.
+            let may_fill_ahead = draining.windows == 1
+                && (self.is_sorting()
+                    || filling.size.weight < self.sizing.lookahead(state.last_weight))
+                && (draining.footprint + filling.footprint + footprint).fits(self.budget());
+            if draining.windows > 0 && !may_fill_ahead {
+                return Ok(Room::AfterAWindow);
+            }
+
+            let (filling, mut charge) = (&mut state.filling, self.shared.memory.charge(0));
+            // When others hold the pool, a write goes on with a small window rather than none.
+            let must_go_on = draining.windows == 0
+                && (!can_close || filling.footprint.host < self.budget().host / 8);
+            if must_go_on {
+                charge.grow(footprint.host);
+            }
+            if (must_go_on || charge.try_grow(footprint.host))
+                && self.engine.place(&mut filling.space, batch)?
+            {
+                filling.charge.absorb(charge);
+                filling.batches += 1;
+                filling.size.rows += size.rows;
+                filling.size.weight += size.weight;
+                filling.footprint = filling.footprint + footprint;
+                return Ok(Room::At(filling.batches - 1, filling.staged.0.clone()));
+            }
+            match draining.windows {
+                0 if can_close => self.close(&mut state, false),
+                0 => return Ok(Room::TakenByOthers),
+                _ => return Ok(Room::AfterAWindow),
+            }
+        }
+    }
+
+    fn is_full(&self, state: &State<E>, size: Size, footprint: Footprint) -> bool {
         let filling = &state.filling;
         let largest = Footprint {
-            host: self.budget.host / 4 * 3,
-            device: self.budget.device / 4 * 3,
+            host: self.budget().host / 4 * 3,
+            device: self.budget().device / 4 * 3,
         };
         let wanted = || {
             self.sizing
                 .window_weight(self.shared.keys.len(), state.closed_weight)
         };
         !(filling.footprint + footprint).fits(largest)
-            || filling.rows + rows > MOST_ROWS
-            || !self.is_sorting() && filling.weight + weight > wanted()
+            || filling.size.rows + size.rows > MOST_ROWS
+            || !self.is_sorting() && filling.size.weight + size.weight > wanted()
     }
 
     fn close(&self, state: &mut State<E>, is_last: bool) {
@@ -230,7 +278,7 @@ impl<E: Engine> Windows<E> {
         let Filling {
             staged: (_, staged),
             batches: count,
-            weight,
+            size: Size { weight, .. },
             footprint,
             charge,
             ..
@@ -239,6 +287,7 @@ impl<E: Engine> Windows<E> {
             return;
         }
         state.closed_weight += weight;
+        state.last_weight = weight;
         let purpose = if !self.is_sorting() || state.is_merging || is_last && state.runs == 0 {
             Purpose::Files { is_last }
         } else {
@@ -269,25 +318,33 @@ impl<E: Engine> Windows<E> {
 #[async_trait]
 impl<E: Engine> Pipeline for Windows<E> {
     async fn push(&self, rows: Rows) -> Result<()> {
-        for rows in rows.split(STAGED_WEIGHT.min(self.sizing.smallest_window() / 8)) {
-            self.admit(rows).await?;
+        let is_large = rows.weight > 4 * STAGED_WEIGHT;
+        let (in_staging, mut all_staged) = mpsc::channel(1);
+        for rows in rows.split(STAGED_WEIGHT.min(self.engine.appetite().slice_weight / 4)) {
+            self.admit(rows, in_staging.clone()).await?;
+        }
+        drop(in_staging);
+        // Or each partition would hold two large batches: this one, and the next being read.
+        if is_large {
+            all_staged.recv().await;
         }
         Ok(())
     }
 
     async fn seal(&self) -> Result<Vec<Sealed>> {
-        let mut state = self.state.lock().await;
-        self.close(&mut state, true);
-        state.is_merging = true;
-        let (runs, heaviest_run) = (state.runs, state.heaviest_run);
-        drop(state);
+        let (runs, heaviest_run) = {
+            let mut state = self.state.lock();
+            self.close(&mut state, true);
+            state.is_merging = true;
+            (state.runs, state.heaviest_run)
+        };
 
         if runs > 0 {
             self.shared.idle().await?;
             let mut merge =
                 runs::Merge::new(&self.shared, self.drain.take_runs(), runs, heaviest_run);
             while merge.push_next_window(self).await? {
-                self.close(&mut *self.state.lock().await, false);
+                self.close(&mut self.state.lock(), false);
             }
         }
         self.shared.idle().await?;

@@ -146,6 +146,7 @@ impl Write {
         let (published, released) = futures::join!(publish, release);
         self.is_over = true;
         published.and(released)?;
+
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         Ok(files)
     }

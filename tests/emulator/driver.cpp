@@ -28,14 +28,19 @@ constexpr size_t PAGE = 4096;
 
 std::mutex mutex;
 std::map<uintptr_t, size_t> allocations;
-Status sticky = SUCCESS;
+
 
 // The `*_left` values count down to a failure; a negative one never gets there.
 std::map<std::string, long long> settings = {
     {"driver_version", 12090}, {"devices", 2},           {"compute_major", 9},
     {"memory", 16ll << 30},    {"allocated", 0},         {"peak_allocated", 0},
     {"launches", 0},           {"allocations_left", -1}, {"launches_left", -1},
+    {"failure", SUCCESS},
 };
+// Once set, every call returns it, as after a real fault.
+long long& sticky = settings["failure"];
+
+Status fail(Status status) { return Status(sticky = status); }
 
 std::map<std::string, emulator::KernelEntry>& kernels() {
   static std::map<std::string, emulator::KernelEntry> kernels;
@@ -47,16 +52,16 @@ size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
 template <class Work>
 Status locked(Work work) {
   std::lock_guard<std::mutex> lock(mutex);
-  return sticky ? sticky : work();
+  return sticky ? Status(sticky) : work();
 }
 
 template <class Work>
 Status on_device_range(uintptr_t start, size_t size, Work work) {
   return locked([&] {
     auto next = allocations.upper_bound(start);
-    if (next == allocations.begin()) return sticky = ILLEGAL_ADDRESS;
+    if (next == allocations.begin()) return fail(ILLEGAL_ADDRESS);
     --next;
-    if (start + size > next->first + next->second) return sticky = ILLEGAL_ADDRESS;
+    if (start + size > next->first + next->second) return fail(ILLEGAL_ADDRESS);
     work(reinterpret_cast<void*>(start));
     return SUCCESS;
   });
@@ -149,11 +154,11 @@ Status cuMemAlloc_v2(uintptr_t* out, size_t size) {
 Status cuMemFree_v2(uintptr_t start) {
   std::lock_guard<std::mutex> lock(mutex);
   auto found = allocations.find(start);
-  if (found == allocations.end()) return sticky = INVALID_VALUE;
+  if (found == allocations.end()) return fail(INVALID_VALUE);
   munmap(reinterpret_cast<void*>(start / PAGE * PAGE - PAGE), whole_pages(found->second) + 2 * PAGE);
   settings["allocated"] -= found->second;
   allocations.erase(found);
-  return sticky;
+  return Status(sticky);
 }
 
 Status cuMemsetD8Async(uintptr_t to, unsigned char value, size_t size, void*) {
@@ -173,7 +178,7 @@ Status cuLaunchKernel(emulator::KernelEntry kernel, unsigned blocks, unsigned, u
   return locked([&] {
     settings["launches"]++;
     if (settings["launches_left"]-- == 0 || !emulator::run_grid(kernel, params[0], blocks, threads))
-      return sticky = LAUNCH_FAILED;
+      return fail(LAUNCH_FAILED);
     return SUCCESS;
   });
 }

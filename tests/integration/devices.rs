@@ -249,3 +249,83 @@ fn the_fatbin_is_of_the_present_sources() {
             .count()
     );
 }
+
+/// Fails each allocation, or each launch, of a small write in turn. A lost device stays lost, so
+/// every launch gets the next of the emulator's devices.
+async fn sweep(countdown: &str, mode: &str) -> (usize, usize) {
+    let session = Session::new("gpu");
+    let (old, new) = (keyed(3, [ids(9)]), keyed(2, [ids(8)]));
+    let (mut failures, mut successes) = (0, 0);
+    for call in 0.. {
+        static NEXT_DEVICE: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+        let _ = std::fs::remove_dir_all(session.path("out"));
+        if mode != "error_if_exists" {
+            Session::new("cpu")
+                .table(std::slice::from_ref(&old))
+                .write(&session.expand(&copy_sql("t", "")))
+                .await;
+        }
+        let (before, device) = (
+            session.entries(),
+            NEXT_DEVICE.fetch_add(1, std::sync::atomic::Ordering::Relaxed),
+        );
+        set("failure", 0);
+        set(countdown, call);
+        let options = format!("'gpu.write_mode' '{mode}', 'gpu.devices' '{device}'");
+        let outcome = session
+            .stream_of(std::slice::from_ref(&new))
+            .try_write(&copy_sql("t", &options))
+            .await;
+        let was_reached = get(countdown) < 0;
+        set(countdown, -1);
+        assert_eq!(get("allocated"), 0);
+        if outcome.is_err() {
+            assert!(
+                was_reached && session.entries() == before,
+                "{mode}, call {call}: {outcome:?}"
+            );
+            failures += 1;
+            continue;
+        }
+        let kept = match mode {
+            "append" => 9,
+            "overwrite_partitions" => 3,
+            _ => 0,
+        };
+        assert_eq!(
+            session
+                .rows()
+                .values()
+                .map(RecordBatch::num_rows)
+                .sum::<usize>(),
+            kept + 8,
+            "{mode}, call {call}"
+        );
+        if !was_reached {
+            break;
+        }
+        successes += 1;
+    }
+    (failures, successes)
+}
+
+#[tokio::test]
+async fn every_failed_allocation_or_launch_leaves_the_old_dataset_or_the_new() {
+    if is_own_process(&[(EMULATE, "1"), ("GPU_SINK_EXACT_ALLOCATIONS", "1")]) {
+        set("devices", 10_000);
+        for mode in [
+            "append",
+            "overwrite",
+            "overwrite_partitions",
+            "error_if_exists",
+        ] {
+            let (failures, successes) = sweep("launches_left", mode).await;
+            assert!(
+                failures > 20 && successes == 0,
+                "{failures} failures, {successes} successes"
+            );
+            // Most allocations are tried again.
+            assert!(sweep("allocations_left", mode).await.1 > 20);
+        }
+    }
+}

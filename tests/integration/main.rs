@@ -5,9 +5,11 @@ mod devices;
 #[path = "../emulator/load.rs"]
 mod emulator;
 mod encoding;
+mod files;
 mod generate;
 mod interfaces;
 mod keys;
+mod memory;
 mod ordering;
 mod properties;
 mod readers;

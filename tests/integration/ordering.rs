@@ -133,12 +133,17 @@ async fn a_sort_with_a_limit_stays_and_explain_says_why() {
 #[tokio::test]
 async fn an_order_with_no_sort_is_kept() {
     for engine in ENGINES {
-        assert_order(
-            &Session::new(engine),
+        let (session, query) = (
+            Session::new(engine),
             "SELECT CAST(value % 4 AS INT) AS k, value FROM range(50000)",
-            "",
-        )
-        .await;
+        );
+        session.write(&copy_sql(&format!("({query})"), "")).await;
+        session.assert_holds(
+            &session
+                .try_query(&format!("{query} ORDER BY value"))
+                .await
+                .unwrap(),
+        );
     }
 }
 

@@ -204,6 +204,16 @@ async fn a_wide_nested_table_in_every_codec() {
     ] {
         let session = Session::new(engine);
         session.table(&in_batches(&batch, 400)).copy(options).await;
-        assert_all_read(&session, "k", &[]).await;
+        // Polars reads no fixed-size values in DELTA_BYTE_ARRAY, the default for them in version 2.
+        assert_all_read(
+            &session,
+            "k",
+            if options.contains("2.0") {
+                &["polars"]
+            } else {
+                &[]
+            },
+        )
+        .await;
     }
 }

@@ -11,6 +11,7 @@
 //! host are filled by the others' kernels.
 
 mod bounds;
+mod card;
 mod columns;
 mod compress;
 mod dictionary;
@@ -24,17 +25,19 @@ mod streams;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use datafusion::arrow::array::BinaryArray;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{DataFusionError, Result};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
-use super::{Appetite, CutLimits, Engine, Footprint, Part, Rows};
-use crate::cuda::{self, Arena, CudaError, Device, DevicePool, Lane, PinnedPool};
+use super::{Appetite, CutLimits, Engine, Footprint, PATIENCE, Part, RETRY_INTERVAL, Rows};
+use crate::cuda::{self, Arena, CudaError, Device, Lane, PinnedPool};
 use crate::format::{Layout, RowGroup};
 use crate::memory::HostMemory;
 use crate::metrics::Metrics;
+use card::SharedCard;
 use columns::Columns;
 pub use columns::host_reasons;
 use order::Window;
@@ -74,10 +77,8 @@ pub struct GpuEngine {
     // The streams go first: dropping one waits for the work that uses the pools.
     stager: Stager,
     lanes: Mutex<Vec<Lane>>,
-    pool: Arc<DevicePool>,
+    card: Arc<SharedCard>,
     pinned: Arc<PinnedPool>,
-    /// Held for writing by work that ran out of memory and tries again alone.
-    scratch: RwLock<()>,
     columns: Columns,
     sort_keys_vary: bool,
     appetite: Appetite,
@@ -99,10 +100,8 @@ impl GpuEngine {
         metrics: &Arc<Metrics>,
     ) -> cuda::Result<Self> {
         let device = Device::open(settings.ordinal)?;
-        let free = device.free_memory()?;
-        let limit = settings
-            .memory_limit
-            .map_or(free / 2, |limit| limit.min(free));
+        let card = SharedCard::join(&device, settings.ordinal, settings.memory_limit)?;
+        let limit = card.limit;
         if limit < SMALLEST_BUDGET {
             return Err(CudaError::OutOfMemory {
                 requested: SMALLEST_BUDGET,
@@ -117,20 +116,19 @@ impl GpuEngine {
             let account = Arc::clone(&account);
             PinnedPool::new(&device, move |change| account.resize(change))
         };
-        let pool = DevicePool::new(Arc::clone(&device), limit);
-        Arena::new(&pool).alloc::<u8>(1)?;
+
         let stager = Stager::new(&device, pinned(), memory.for_transfers());
         let pinned = pinned();
         Ok(Self {
             stager,
-            lanes: Mutex::new(vec![Lane::new(&pool, &pinned)?]),
-            pool,
+            lanes: Mutex::new(vec![Lane::new(&card.pool, &pinned)?]),
+            card,
             pinned,
-            scratch: RwLock::default(),
             columns: Columns::new(settings.schema),
             sort_keys_vary: settings.sort_keys_vary,
+            // The ends of slabs go unused.
             appetite: Appetite {
-                device_memory: Some(limit - scratch),
+                device_memory: Some((limit - scratch) / 8 * 7),
                 slice_weight,
                 slices_at_once: LANES,
             },
@@ -146,22 +144,37 @@ impl GpuEngine {
     ) -> cuda::Result<T> {
         let attempt = || {
             let idle = self.lanes.lock().pop();
-            let mut lane = idle.map_or_else(|| Lane::new(&self.pool, &self.pinned), Ok)?;
-            let mut kept = Arena::new(&self.pool);
+            let mut lane = idle.map_or_else(|| Lane::new(&self.card.pool, &self.pinned), Ok)?;
+            let mut kept = Arena::new(&self.card.pool);
             let outcome = work(&mut lane, &mut kept);
             lane.clear()?;
             self.lanes.lock().push(lane);
-            self.metrics.peak_device_memory.set_max(self.pool.peak());
+            self.metrics
+                .peak_device_memory
+                .set_max(self.card.pool.peak());
             outcome
         };
-        let shared = self.scratch.read();
+        let shared = self.card.scratch.read();
         match attempt() {
             Err(CudaError::OutOfMemory { .. }) => {
                 drop(shared);
-                let _alone = self.scratch.write();
+                let _alone = self.card.scratch.write();
                 attempt()
             }
             outcome => outcome,
+        }
+    }
+}
+
+/// For work that cannot be made smaller, when someone else has the memory it was promised.
+fn patiently<T>(work: impl Fn() -> cuda::Result<T>) -> cuda::Result<T> {
+    let began = Instant::now();
+    loop {
+        match work() {
+            Err(CudaError::OutOfMemory { .. }) if began.elapsed() < PATIENCE => {
+                std::thread::sleep(RETRY_INTERVAL)
+            }
+            outcome => return outcome,
         }
     }
 }
@@ -172,7 +185,11 @@ impl Engine for GpuEngine {
     type Window = Window;
 
     fn appetite(&self) -> Appetite {
-        self.appetite
+        let share = |memory| memory / Arc::strong_count(&self.card);
+        Appetite {
+            device_memory: self.appetite.device_memory.map(share),
+            ..self.appetite
+        }
     }
 
     fn prepare(&self, rows: Rows) -> Result<(Batch, Footprint)> {
@@ -197,7 +214,7 @@ impl Engine for GpuEngine {
 
     fn new_space(&self) -> Space {
         Space {
-            arena: Arc::new(Mutex::new(Arena::new(&self.pool))),
+            arena: Arc::new(Mutex::new(Arena::for_bulk(&self.card.pool))),
             rows: 0,
             size: 0,
         }
@@ -208,8 +225,12 @@ impl Engine for GpuEngine {
         let to_encode = self.appetite.slice_weight as usize * SCRATCH_PER_WEIGHT;
         let headroom = to_encode.min(space.size + SMALLEST_BUDGET / 4)
             + (space.rows + batch.rows) * ORDER_BYTES_PER_ROW;
+        let headroom = self.card.headroom_for(headroom, space.rows == 0);
         match space.arena.lock().alloc_leaving(batch.size(), headroom) {
             Ok(block) => batch.place(block, Arc::clone(&space.arena) as _),
+            Err(error @ CudaError::OutOfMemory { .. }) if batch.size() > self.card.limit / 2 => {
+                return Err(error.into());
+            }
             Err(CudaError::OutOfMemory { .. }) => return Ok(false),
             Err(error) => return Err(error.into()),
         }
@@ -224,16 +245,19 @@ impl Engine for GpuEngine {
 
     fn order(&self, batches: Vec<Batch>, keys: usize) -> Result<(Window, Vec<u32>)> {
         self.stager.wait()?;
-        let mut window = Window::new(batches, &self.pool);
+        let mut window = Window::new(batches, &self.card.pool);
         let sorted_on_host = window.sort_on_host_if_needed();
-        let (order, ends) =
-            self.with_lane(|lane, _| window.sort(lane, keys, sorted_on_host.as_deref()))?;
+        let (order, ends) = patiently(|| {
+            self.with_lane(|lane, _| window.sort(lane, keys, sorted_on_host.as_deref()))
+        })?;
         window.set_order(order);
         Ok((window, ends))
     }
 
     fn cut(&self, window: &Window, ranges: &[Range<u32>], limits: CutLimits) -> Result<Vec<Part>> {
-        Ok(self.with_lane(|lane, _| window.cut(lane, ranges, limits))?)
+        Ok(patiently(|| {
+            self.with_lane(|lane, _| window.cut(lane, ranges, limits))
+        })?)
     }
 
     fn encode(
@@ -250,8 +274,14 @@ impl Engine for GpuEngine {
             pinned: &self.pinned,
             metrics: &self.metrics,
         };
+        let attempt = || self.with_lane(|lane, kept| slice.encode_on_device(lane, kept));
+        let is_one_fitting_row = matches!(parts, [part] if part.rows.len() == 1 && part.weight <= self.appetite.slice_weight);
         match (
-            self.with_lane(|lane, kept| slice.encode_on_device(lane, kept)),
+            if is_one_fitting_row {
+                patiently(attempt)
+            } else {
+                attempt()
+            },
             parts,
         ) {
             (Ok(encoded), _) => Ok(slice

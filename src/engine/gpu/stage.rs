@@ -19,7 +19,7 @@ use crate::engine::rows::without_dictionaries;
 use crate::engine::{CORES, Rows};
 
 /// Smaller copies do not reach the link's speed.
-const PIECE: usize = 2 << 20;
+const PIECE: usize = 7 << 19;
 const ALIGNMENT: usize = 16;
 
 /// One batch of a window. Each column is host Arrow or lies on the device, in memory that `owner`
@@ -303,7 +303,7 @@ pub struct Stager {
 impl Stager {
     pub fn new(device: &Arc<Device>, pinned: Arc<PinnedPool>, budget: usize) -> Self {
         let piece = PIECE.min(budget / 2).next_multiple_of(ALIGNMENT);
-        let ring = (0..(budget / piece).clamp(2, 2 * CORES.current_num_threads()))
+        let ring = (0..(budget / piece).clamp(2, CORES.current_num_threads().max(4)))
             .map(|_| Mutex::new(None))
             .collect();
         Self {
