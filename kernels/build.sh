@@ -16,11 +16,12 @@ trap 'rm -r "$built"' EXIT
 find . -name '*.cu' -o -name '*.cuh' -o -name '*.h' | sort | xargs sha256sum >"$built/sources.sha256"
 find . -name '*.cu' | sort | sed 's/.*/#include "&"/' >"$built/kernels.cu"
 # Machine code loads at once; the PTX serves chips newer than these.
+# nvcc puts a hash of its input's path in symbols, so the input is one that every machine has.
 "$cuda/bin/nvcc" --fatbin -std=c++17 -O3 --threads 2 -Werror all-warnings -Xfatbin -compress-all \
   -I . -I "$cuda/targets/x86_64-linux/include" \
   -gencode arch=compute_75,code=sm_75 -gencode arch=compute_80,code=sm_80 \
   -gencode 'arch=compute_90,code=[sm_90,compute_90]' \
-  -o "$built/kernels.fatbin" "$built/kernels.cu"
+  -o "$built/kernels.fatbin" -include "$built/kernels.cu" -x cu /dev/null
 
 for file in kernels.fatbin sources.sha256; do
   if [ "${1:-}" != --check ]; then
