@@ -107,7 +107,7 @@ impl DevicePool {
         let slab_size = if *EXACT {
             0
         } else {
-            1 << (limit / 16).clamp(1, 64 << 20).ilog2()
+            1 << (limit / 32).clamp(1, 64 << 20).ilog2()
         };
         Arc::new(Self {
             device,

@@ -78,7 +78,7 @@ fn run_schema(held: &Schema) -> SchemaRef {
 impl Runs {
     pub fn new(held: &Schema) -> Result<Self> {
         let mut options = TableParquetOptions::default();
-        options.global.compression = Some("snappy".into());
+        options.global.compression = Some("lz4_raw".into());
         options.global.skip_arrow_metadata = true;
         options.global.statistics_enabled = Some("none".into());
         options.global.statistics_truncate_length = None;

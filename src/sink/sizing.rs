@@ -6,7 +6,7 @@ use datafusion::common::Result;
 
 use super::{Shared, WriteSpec};
 use crate::engine::cpu::stored_size;
-use crate::engine::{CutLimits, Rows, weight_of};
+use crate::engine::{CutLimits, Footprint, Rows, weight_of};
 use crate::format::FileBuilder;
 
 /// Readers pay for each row group, so only a file's last may be smaller.
@@ -68,7 +68,8 @@ pub struct Sizing {
 
 impl Sizing {
     pub fn new(spec: &WriteSpec, profile: Profile, slice_weight: u64) -> Self {
-        let streams = matches!(&spec.layout.leaves[..], [leaf] if leaf.bloom_filter.is_none());
+        let streams = spec.sort.is_empty()
+            && matches!(&spec.layout.leaves[..], [leaf] if leaf.bloom_filter.is_none());
         Self {
             profile,
             slice_weight,
@@ -82,7 +83,17 @@ impl Sizing {
         if self.streams || draining <= 2 * self.smallest_window() {
             u64::MAX
         } else {
-            self.smallest_window() / 2
+            self.smallest_window() / 4
+        }
+    }
+
+    /// The most of a budget that one window takes. The rest lets the next begin, and where nothing
+    /// is gained by a larger window, the two get equal shares.
+    pub fn largest_window(&self, budget: Footprint) -> Footprint {
+        let quarters = if self.streams { 2 } else { 3 };
+        Footprint {
+            host: budget.host / 4 * quarters,
+            device: budget.device / 4 * quarters,
         }
     }
 

@@ -146,7 +146,7 @@ impl<E: Engine> Windows<E> {
         })
     }
 
-    /// For all windows together. One takes three quarters at most, so the next can begin.
+    /// For all windows together.
     fn budget(&self) -> Footprint {
         Footprint {
             host: self.shared.memory.for_windows(),
@@ -257,10 +257,7 @@ impl<E: Engine> Windows<E> {
 
     fn is_full(&self, state: &State<E>, size: Size, footprint: Footprint) -> bool {
         let filling = &state.filling;
-        let largest = Footprint {
-            host: self.budget().host / 4 * 3,
-            device: self.budget().device / 4 * 3,
-        };
+        let largest = self.sizing.largest_window(self.budget());
         let wanted = || {
             self.sizing
                 .window_weight(self.shared.keys.len(), state.closed_weight)

@@ -1,5 +1,3 @@
-// The fortified longjmp refuses to change stacks.
-#undef _FORTIFY_SOURCE
 #include "fibers.h"
 
 #include <setjmp.h>

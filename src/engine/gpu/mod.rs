@@ -109,7 +109,7 @@ impl GpuEngine {
         }
         let slice_weight = settings
             .slice_weight
-            .min((limit / 3 / LANES / SCRATCH_PER_WEIGHT) as u64);
+            .min((limit / 4 / LANES / SCRATCH_PER_WEIGHT) as u64);
         let scratch = slice_weight as usize * LANES * SCRATCH_PER_WEIGHT;
         let account = Arc::clone(memory);
         let pinned = || {
