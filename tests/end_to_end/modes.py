@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from support import ENGINES, Rows, copy, declare, results, rows, select
+from support import ENGINES, Rows, copy, declare, infer, results, rows, select
 
 OLD, NEW = rows(0, [1, 2]), rows(100, [2, 3])
 
@@ -43,6 +43,12 @@ class ModeTests:
         again = "INSERT OVERWRITE t SELECT id + 10, k + 1 FROM t"
         self.execute(self.write(OLD), declare(self.target), again, again)
         self.assert_holds([(row + 20, key + 2) for row, key in OLD])
+
+    def test_a_table_with_an_inferred_schema_takes_inserts(self) -> None:
+        shifted = "SELECT id + 10, k FROM t"
+        inserts = f"INSERT OVERWRITE t {shifted}", f"INSERT INTO t {shifted}"
+        self.execute(self.write(OLD), infer(self.target), *inserts)
+        self.assert_holds([(row + by, key) for row, key in OLD for by in (10, 20)])
 
     def test_overwritten_partitions_keep_no_stale_rows(self) -> None:
         self.execute(self.write(rows(0, [1], each=3), max_file_rows=1))
@@ -94,8 +100,8 @@ class ModeTests:
         wider = copy(select(NEW, "id, nullif(id, 100) AS extra, k"), self.target)
         self.execute(self.write(OLD), wider)
         self.assert_holds(OLD + NEW)
-        inferred = f"CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{self.target}'"
-        counts = self.query(inferred, "SELECT count(*) AS n, count(extra) AS filled FROM t")
+        counting = "SELECT count(*) AS n, count(extra) AS filled FROM t"
+        counts = self.query(infer(self.target), counting)
         self.assertEqual(counts, [{"n": len(OLD + NEW), "filled": len(NEW) - 1}])
 
     def test_appends_at_once_keep_every_row(self) -> None:

@@ -45,6 +45,10 @@ def declare(location: str = "t/") -> str:
     )
 
 
+def infer(location: str = "t/") -> str:
+    return f"CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{location}'"
+
+
 def read_rows(table: Path) -> Rows:
     """Every file below `table` must be a whole Parquet file in a key's directory."""
     found = []

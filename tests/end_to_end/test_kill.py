@@ -15,7 +15,7 @@ from pathlib import Path
 
 from read_back import READERS
 from stepper import Stepper
-from support import ENGINES, CliTest, Rows, copy, declare, read_rows, rows, select, snapshot
+from support import ENGINES, CliTest, Rows, copy, declare, infer, read_rows, rows, select, snapshot
 
 RUNS = 200
 MOST_MISSES = 50
@@ -204,10 +204,9 @@ class InterruptedWriteTest(CliTest):
                 self.assert_holds(OLD)
 
     def assert_every_reader_sees(self, expected: Rows) -> None:
-        inferred = "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION 't/'"
         seen = {
             "DataFusion, declared": self.query_rows(declare(), "SELECT * FROM t"),
-            "DataFusion, inferred": self.query_rows(inferred, "SELECT * FROM t"),
+            "DataFusion, inferred": self.query_rows(infer(), "SELECT * FROM t"),
         }
         for name, read in READERS.items():
             table = read(self.table, ["k"])
