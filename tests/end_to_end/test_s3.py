@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import threading
-import unittest
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -215,8 +214,7 @@ class CredentialsTest(S3Test):
     def check_plans(self, **options: object) -> None:
         write = copy(select(OLD), self.target, **options)
         for form in ("", "FORMAT indent", "VERBOSE", "ANALYZE"):
-            # The first statement registers the store.
-            self.assert_hidden("GpuWriteExec", write, f"EXPLAIN {form} {write}")
+            self.assert_hidden("GpuWriteExec", f"EXPLAIN {form} {write}")
 
     def check_writes(self, **options: object) -> None:
         self.assert_hidden('"count"', copy(select(OLD), self.target, **options))
@@ -233,12 +231,9 @@ class CredentialsTest(S3Test):
         self.environment["RUST_LOG"] = "info,datafusion_gpu_sink=trace"
         self.check_writes(**self.keys)
 
-    # DataFusion's logical plan of COPY prints every option.
-    @unittest.expectedFailure
     def test_a_secret_in_the_statement_is_in_no_plan(self) -> None:
         self.check_plans(**self.keys)
 
-    @unittest.expectedFailure
     def test_a_secret_in_the_statement_is_in_no_debug_log(self) -> None:
         self.environment["RUST_LOG"] = "debug"
         self.check_writes(**self.keys)

@@ -7,6 +7,7 @@ mod failure;
 mod progress;
 mod repl;
 mod script;
+mod secrets;
 mod shell;
 mod signals;
 mod statements;

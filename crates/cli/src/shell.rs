@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use datafusion::config::Dialect;
-use datafusion::error::Result;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{DataFrame, SessionContext};
+use datafusion::sql::parser::Statement;
 use datafusion_cli::cli_context::CliSessionContext;
 use datafusion_cli::command::{Command, OutputFormat};
 use datafusion_cli::exec::exec_from_commands;
@@ -23,12 +24,14 @@ use crate::args::Args;
 use crate::failure::Failure;
 use crate::script::Script;
 use crate::signals::Signals;
-use crate::{context, statements};
+use crate::{context, secrets, statements};
 
 /// Far above real use, and low enough to catch a file that includes itself.
 const MAX_INCLUDE_DEPTH: usize = 16;
 /// How long the tasks of a stopped statement are waited for.
 const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
+
+const NOT_RUN: &str = "the statement was only planned";
 
 pub struct Shell {
     ctx: SessionContext,
@@ -86,15 +89,23 @@ impl Shell {
         // datafusion-cli takes only text, and no text gets a quoted key through DataFusion's planner.
         // So it plans the COPY without keys, and `Keyed` adds them to the plan.
         let dialect = self.dialect();
-        let keys = PartitionedBy::take(&mut self.ctx.state().sql_to_statement(text, &dialect)?);
+        let mut statement = self.ctx.state().sql_to_statement(text, &dialect)?;
+        let keys = PartitionedBy::take(&mut statement);
         let text = if keys.is_empty() {
             text.to_owned()
         } else {
             statements::without_partitioned_by(text, dialect)?
         };
+        if let Statement::Explain(explain) = &statement
+            && explain.options.analyze
+            && matches!(*explain.statement, Statement::CopyTo(_))
+        {
+            self.register_store(statements::explained_copy(&text, dialect)?)
+                .await?;
+        }
         let ctx = Keyed {
             ctx: &self.ctx,
-            keys,
+            keys: Some(keys),
         };
         let holders = Arc::strong_count(&self.listener);
         match self
@@ -112,6 +123,18 @@ impl Shell {
                 }
                 Err(Failure::Stopped(signal))
             }
+        }
+    }
+
+    /// datafusion-cli registers a target's store only on its way to running a bare COPY.
+    async fn register_store(&self, copy: &str) -> Result<()> {
+        let ctx = Keyed {
+            ctx: &self.ctx,
+            keys: None,
+        };
+        match exec_from_commands(&ctx, vec![copy.to_owned()], &self.print).await {
+            Err(DataFusionError::Execution(message)) if message == NOT_RUN => Ok(()),
+            outcome => outcome,
         }
     }
 
@@ -156,7 +179,8 @@ impl Shell {
 /// The session as datafusion-cli sees it for one statement.
 struct Keyed<'a> {
     ctx: &'a SessionContext,
-    keys: PartitionedBy,
+    /// Absent where the statement is only to be planned.
+    keys: Option<PartitionedBy>,
 }
 
 #[async_trait]
@@ -183,8 +207,11 @@ impl CliSessionContext for Keyed<'_> {
     }
 
     async fn execute_logical_plan(&self, mut plan: LogicalPlan) -> Result<DataFrame> {
-        self.keys
-            .resolve(&mut plan, &self.ctx.copied_config().options().sql_parser)?;
+        let Some(keys) = &self.keys else {
+            return Err(DataFusionError::Execution(NOT_RUN.to_owned()));
+        };
+        secrets::hide_store_options(&mut plan);
+        keys.resolve(&mut plan, &self.ctx.copied_config().options().sql_parser)?;
         self.ctx.execute_logical_plan(plan).await
     }
 }

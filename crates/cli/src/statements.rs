@@ -46,6 +46,17 @@ pub fn without_partitioned_by(copy: &str, dialect: Dialect) -> Result<String> {
     Ok(rest)
 }
 
+/// The `COPY` in a statement that explains one.
+pub fn explained_copy(explain: &str, dialect: Dialect) -> Result<&str> {
+    let is_copy =
+        |(token, _): &&Placed| matches!(token, Token::Word(word) if word.keyword == Keyword::COPY);
+    let tokens = tokenize(explain, dialect)?;
+    Ok(&explain[tokens
+        .iter()
+        .find(is_copy)
+        .map_or(0, |(_, bytes)| bytes.start)..])
+}
+
 /// Every token but white space and comments.
 fn tokenize(text: &str, dialect: Dialect) -> Result<Vec<Placed>> {
     let dialect = dialect_from_str(dialect)
