@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use parking_lot::Mutex;
+use rayon::prelude::*;
 
 use super::Shared;
 use super::files::{Files, Piece};
@@ -13,7 +14,7 @@ use super::runs::{RunPiece, Runs};
 use super::sizing::Limits;
 use super::tasks::Threads;
 use super::windows::Lease;
-use crate::engine::{Engine, Part};
+use crate::engine::{CORES, Engine, Part};
 use crate::format::RowGroup;
 
 /// Slices that may wait for their files, beside those being encoded.
@@ -150,10 +151,22 @@ impl<E: Engine> Drain<E> {
                 let groups = this.engine.encode(&ordered.window, layout, &slice)?;
                 drop(ordered);
                 let hold = Arc::new((charge, permit));
-                let mut encoded = slice.iter().zip(origins).zip(groups);
-                encoded.try_for_each(|((part, origin), groups)| {
+                let deliver = |(part, origin, groups)| {
                     this.deliver(purpose, part, origin, groups, Arc::clone(&hold) as _)
-                })
+                };
+                let encoded = slice
+                    .iter()
+                    .zip(origins)
+                    .zip(groups)
+                    .map(|((part, origin), groups)| (part, origin, groups));
+                let encoded: Vec<_> = encoded.collect();
+                match purpose {
+                    Purpose::Files { .. } => encoded.into_iter().try_for_each(deliver),
+                    // Each piece of a run gets a footer, which is too much for the few encoders.
+                    Purpose::Run { .. } => {
+                        CORES.install(|| encoded.into_par_iter().try_for_each(deliver))
+                    }
+                }
             }));
         }
         Ok(())

@@ -30,11 +30,17 @@ pub struct KeyWriter {
     /// In the row groups closed so far.
     stored_size: u64,
     sealed: Vec<Sealed>,
+    _charge: Charge,
 }
 
 impl KeyWriter {
     pub(super) fn new(shared: &Arc<Shared>, limits: Limits, key: Arc<Key>) -> Self {
+        // With the key's entries in the table of keys, and its mailbox.
+        let _charge = shared
+            .memory
+            .charge(2 * size_of::<Self>() + 4 * key.directory.len());
         Self {
+            _charge,
             shared: Arc::clone(shared),
             limits,
             key,

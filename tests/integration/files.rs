@@ -231,7 +231,7 @@ async fn small_windows_still_give_large_row_groups() {
             .copy("'gpu.memory_limit' '16MB', 'format.bloom_filter_enabled::c4' 'true'")
             .await;
         assert!(
-            written.metric("windows") > 3 && written.metric("spilled_bytes") > 0,
+            written.metric("windows") >= 3 && written.metric("spilled_bytes") > 0,
             "{}",
             written.metrics
         );

@@ -18,7 +18,7 @@ use crate::engine::rows::{held_schema, weight_of};
 use crate::format::{Chunk, DictionaryUse, Layout, Leaf};
 
 /// Rows are gathered and encoded in steps that stay in the cache.
-const STEP_WEIGHT: u64 = 512 << 10;
+const STEP_WEIGHT: u64 = 256 << 10;
 const PROBE_ROWS: usize = 16;
 
 /// Returns a chunk for each leaf of the column. `places` index `sources`, then their rows.
@@ -70,6 +70,9 @@ pub fn encode(
             .for_each(|(found, values)| *found |= holds_nan(&values));
         writer.write(&RecordBatch::try_new(Arc::clone(&schema), vec![step])?)?;
     }
+    // Or the file would be copied each time it doubles.
+    let size = writer.in_progress_size();
+    writer.inner_mut().reserve(size + size / 16 + 4096);
     let metadata = writer.close()?;
 
     let file = Bytes::from(file);

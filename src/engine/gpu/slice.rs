@@ -20,6 +20,9 @@ use crate::engine::{CORES, Part};
 use crate::format::{Chunk, Layout, RowGroup};
 use crate::metrics::Metrics;
 
+/// Past this many, making their headers is worth other threads.
+const MANY_PAGES: usize = 2048;
+
 /// The kernel for a codec. Host threads take the others, so that the level asked for is given.
 pub fn device_codec(compression: Compression) -> Option<Codec> {
     match compression {
@@ -165,12 +168,19 @@ impl Slice<'_> {
             chunks: vec![Chunk::default(); self.layout.leaves.len()],
         };
         let mut groups: Vec<_> = self.parts.iter().map(empty).collect();
-        for (index, leaf) in leaves {
-            for (group, chunk) in groups.iter_mut().zip(leaf.into_chunks(
-                self.layout,
-                &self.layout.leaves[index],
-                &fetched,
-            )?) {
+        let chunks_of = |(index, leaf): (usize, EncodedLeaf)| {
+            Ok((
+                index,
+                leaf.into_chunks(self.layout, &self.layout.leaves[index], &fetched)?,
+            ))
+        };
+        let by_leaf: Result<Vec<_>> = if fetched.bodies.len() > MANY_PAGES {
+            CORES.install(|| leaves.into_par_iter().map(chunks_of).collect())
+        } else {
+            leaves.into_iter().map(chunks_of).collect()
+        };
+        for (index, chunks) in by_leaf? {
+            for (group, chunk) in groups.iter_mut().zip(chunks) {
                 self.metrics.gpu_pages.add(chunk.meta.pages.len());
                 group.chunks[index] = chunk;
             }
