@@ -104,6 +104,7 @@ impl Files {
         piece: Piece,
         hold: Arc<dyn Send + Sync>,
     ) {
+        self.shared.observed.add(&piece);
         let files = self.of_key(key);
         let mut mailbox = files.mailbox.lock();
         mailbox.arrived.insert(first_row, (piece, hold));

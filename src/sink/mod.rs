@@ -45,6 +45,7 @@ use crate::store::Staging;
 struct Shared {
     spec: Arc<WriteSpec>,
     keys: keys::KeyTable,
+    observed: sizing::Observed,
     memory: Arc<HostMemory>,
     pending: Arc<Pending>,
     staging: Staging,

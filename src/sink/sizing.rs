@@ -1,13 +1,16 @@
 //! How large windows, slices, parts and row groups are.
 
 use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use datafusion::common::Result;
 
+use super::files::Piece;
 use super::{Shared, WriteSpec};
 use crate::engine::cpu::stored_size;
 use crate::engine::{CutLimits, Footprint, Rows, weight_of};
-use crate::format::FileBuilder;
+use crate::format::{DictionaryKind, FileBuilder};
 
 /// Readers pay for each row group, so only a file's last may be smaller.
 pub const SMALLEST_GROUP: u64 = 1 << 20;
@@ -18,6 +21,8 @@ pub const GROWTH: u64 = 16;
 /// keys it is less, since the first window and the last overlap with nothing.
 const STREAMED_BYTES_PER_KEY: RangeInclusive<usize> = 128 << 10..=512 << 10;
 const STREAMED_WINDOW: usize = 1 << 30;
+/// Rows that compress better than this do not earn a larger window.
+const LEAST_RATIO: f64 = 0.02;
 const SLICES_PER_WINDOW: u64 = 10;
 
 /// What the first rows suggest about the rest.
@@ -49,7 +54,7 @@ impl Profile {
             .unwrap_or(1);
         let stored = stored_size(&shared.spec.layout, &sample)?;
         Ok(Self {
-            ratio: (stored as f64 / sample.weight as f64).clamp(0.02, 1.0),
+            ratio: (stored as f64 / sample.weight as f64).clamp(LEAST_RATIO, 1.0),
             spread: sample.weight as f64 / heaviest as f64,
         })
     }
@@ -60,27 +65,60 @@ impl Profile {
     }
 }
 
+/// What the pieces encoded so far have shown. It overrules the first rows.
+#[derive(Default)]
+pub struct Observed {
+    weight: AtomicU64,
+    stored: AtomicU64,
+    with_dictionary: AtomicU64,
+}
+
+impl Observed {
+    pub fn add(&self, piece: &Piece) {
+        let stored = piece.group.stored_size();
+        if piece.group.chunks[0].meta.dictionary == DictionaryKind::Own {
+            self.with_dictionary.fetch_add(stored, Relaxed);
+        }
+        self.stored.fetch_add(stored, Relaxed);
+        self.weight.fetch_add(piece.weight, Relaxed);
+    }
+}
+
 pub struct Sizing {
+    shared: Arc<Shared>,
     profile: Profile,
     slice_weight: u64,
-    streams: bool,
 }
 
 impl Sizing {
-    pub fn new(spec: &WriteSpec, profile: Profile, slice_weight: u64) -> Self {
-        let streams = spec.sort.is_empty()
-            && matches!(&spec.layout.leaves[..], [leaf] if leaf.bloom_filter.is_none());
+    pub(super) fn new(shared: &Arc<Shared>, profile: Profile, slice_weight: u64) -> Self {
         Self {
+            shared: Arc::clone(shared),
             profile,
             slice_weight,
-            streams,
+        }
+    }
+
+    /// Whether pages go straight to their files, however few a window has for each key.
+    fn streams(&self) -> bool {
+        let Shared { spec, observed, .. } = &*self.shared;
+        spec.sort.is_empty()
+            && matches!(&spec.layout.leaves[..], [leaf] if leaf.bloom_filter.is_none())
+            && observed.with_dictionary.load(Relaxed) <= observed.stored.load(Relaxed) / 8
+    }
+
+    fn ratio(&self) -> f64 {
+        let Observed { weight, stored, .. } = &self.shared.observed;
+        match weight.load(Relaxed) {
+            weight if weight < self.slice_weight => self.profile.ratio,
+            weight => (stored.load(Relaxed) as f64 / weight as f64).clamp(LEAST_RATIO, 1.0),
         }
     }
 
     /// What the next window may take in while one of `draining` is encoded. Beside a window that
     /// had to grow to whole row groups, it is just enough to keep the source at work.
     pub fn lookahead(&self, draining: u64) -> u64 {
-        if self.streams || draining <= 2 * self.smallest_window() {
+        if self.streams() || draining <= 2 * self.smallest_window() {
             u64::MAX
         } else {
             self.smallest_window() / 4
@@ -90,7 +128,7 @@ impl Sizing {
     /// The most of a budget that one window takes. The rest lets the next begin, and where nothing
     /// is gained by a larger window, the two get equal shares.
     pub fn largest_window(&self, budget: Footprint) -> Footprint {
-        let quarters = if self.streams { 2 } else { 3 };
+        let quarters = if self.streams() { 2 } else { 3 };
         Footprint {
             host: budget.host / 4 * quarters,
             device: budget.device / 4 * quarters,
@@ -104,10 +142,10 @@ impl Sizing {
     /// The weight that gives each key a whole row group, so that no page has to wait for the
     /// next window. The budgets may close a window sooner.
     pub fn window_weight(&self, keys: usize, weight_so_far: u64) -> u64 {
-        let Profile { ratio, .. } = self.profile;
+        let ratio = self.ratio();
         // The better a sample compresses, the more a whole chunk gains on it.
         let margin = 1.1 + (1.0 - ratio).powi(2) * 1.5;
-        let per_key = if self.streams {
+        let per_key = if self.streams() {
             (STREAMED_WINDOW / keys.max(1)).clamp(
                 *STREAMED_BYTES_PER_KEY.start(),
                 *STREAMED_BYTES_PER_KEY.end(),
@@ -115,7 +153,7 @@ impl Sizing {
         } else {
             SMALLEST_GROUP as f64 * margin
         };
-        let for_growth = if self.streams {
+        let for_growth = if self.streams() {
             0
         } else {
             weight_so_far / (GROWTH - 2)

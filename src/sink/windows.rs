@@ -136,7 +136,7 @@ impl<E: Engine> Windows<E> {
             shared: Arc::clone(shared),
             drain: Arc::new(Drain::new(shared, &engine)?),
             engine,
-            sizing: Sizing::new(&shared.spec, profile, appetite.slice_weight),
+            sizing: Sizing::new(shared, profile, appetite.slice_weight),
 
             state: Mutex::new(state),
             draining: watch::Sender::default(),

@@ -83,6 +83,7 @@ impl Write {
             compatibility::check(&spec, &target, &handle)?;
             Ok(Shared {
                 keys: KeyTable::new(&spec)?,
+                observed: Default::default(),
                 spec,
                 memory,
                 pending,
