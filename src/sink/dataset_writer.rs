@@ -62,14 +62,17 @@ impl DatasetOptions {
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> datafusion::error::Result<()> {
-/// use datafusion::common::record_batch;
+/// use std::sync::Arc;
+/// use datafusion::arrow::array::{ArrayRef, Float32Array, Int32Array, RecordBatch};
 /// use datafusion::prelude::SessionContext;
 /// use datafusion_gpu_sink::{DatasetOptions, DatasetWriter};
-/// # use datafusion::arrow::{self, datatypes as arrow_schema};
 ///
 /// # let directory = tempfile::tempdir()?;
 /// # let path = &format!("{}/out/", directory.path().display());
-/// let batch = record_batch!(("centroid", Int32, [1, 2, 1]), ("score", Float32, [0.5, 0.7, 0.9]))?;
+/// let batch = RecordBatch::try_from_iter([
+///     ("centroid", Arc::new(Int32Array::from(vec![1, 2, 1])) as ArrayRef),
+///     ("score", Arc::new(Float32Array::from(vec![0.5, 0.7, 0.9]))),
+/// ])?;
 /// let ctx = SessionContext::new();
 /// let mut options = DatasetOptions::of_session(&ctx);
 /// options.partition_by = vec!["centroid".into()];
