@@ -26,6 +26,8 @@ use crate::store::{Held, Holder};
 
 /// A window of the merge may take in one piece too many of each run, so pieces are small.
 const PIECES_PER_RUN: u64 = 1024;
+/// More, and those extra pieces alone would fill a window.
+pub const MOST_RUNS: u32 = 400;
 const SMALLEST_PIECE: u64 = 8 << 10;
 
 /// Sorted rows of one key, from one run.

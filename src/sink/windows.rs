@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use crossbeam_channel::{Receiver, Sender};
-use datafusion::common::Result;
+use datafusion::common::{Result, resources_err};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 
@@ -214,6 +214,12 @@ impl<E: Engine> Windows<E> {
     fn try_place(&self, batch: &mut E::Batch, size: Size, footprint: Footprint) -> Result<Room<E>> {
         let mut state = self.state.lock();
         loop {
+            if state.runs >= runs::MOST_RUNS && !state.is_merging {
+                return resources_err!(
+                    "ORDER BY takes at most {} times the rows that fit in memory; raise gpu.memory_limit or DataFusion's memory limit",
+                    runs::MOST_RUNS
+                );
+            }
             let draining = *self.draining.borrow();
             let can_close = state.filling.batches > 0 && !state.is_merging;
             if can_close && self.is_full(&state, size, footprint) {

@@ -313,3 +313,15 @@ async fn sizes_past_32_bits() {
         .collect();
     futures::future::try_join_all(tasks).await.unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "large: run it in a release build"]
+async fn a_sort_far_beyond_memory_is_refused() {
+    let session = Session::with_memory_limit("cpu", 8 * MIB);
+    let blobs = BinaryArray::from_iter_values(vec![vec![7u8; 64 << 10]; 16]);
+    let batch = keyed(1, [ids(16), Arc::new(blobs) as ArrayRef]);
+    let sorted = copy_sql("(SELECT * FROM t ORDER BY c0)", "");
+    let error = session.stream_of(&vec![batch; 2000]).error(&sorted).await;
+    assert!(error.contains("at most 400 times"), "{error}");
+    assert_eq!(session.entries(), [""; 0]);
+}
