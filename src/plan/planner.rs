@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::Session;
-use datafusion::common::{Result, internal_datafusion_err, plan_err};
+use datafusion::common::{Result, plan_err};
 use datafusion::datasource::file_format::parquet::{ParquetFormat, ParquetFormatFactory};
 use datafusion::datasource::file_format::{file_type_to_format, format_as_file_type};
 use datafusion::datasource::listing::{ListingTable, ListingTableUrl};
@@ -22,7 +22,7 @@ use tokio::runtime::Handle;
 
 use super::takeover::{CopyFormat, InsertTarget};
 use crate::options::{Engine, GpuOptions};
-use crate::sink::Destination;
+use crate::sink::{Destination, off_runtime};
 use crate::store::{self, Target, WriteMode};
 
 #[derive(Debug)]
@@ -76,9 +76,9 @@ async fn in_store<T: Send + 'static>(
     work: fn(&Target, &Handle) -> std::io::Result<T>,
 ) -> Result<T> {
     let (target, handle) = (destination.target(runtime)?, Handle::current());
-    let outcome = tokio::task::spawn_blocking(move || work(&target, &handle)).await;
+    let outcome = off_runtime(move || Ok(work(&target, &handle)?)).await;
     destination.forget_listings(runtime);
-    Ok(outcome.map_err(|error| internal_datafusion_err!("{error}"))??)
+    outcome
 }
 
 /// Points a write of Parquet files at the sink, and returns where it goes.

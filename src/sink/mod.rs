@@ -35,7 +35,7 @@ pub use dataset_writer::{DatasetOptions, DatasetWriter};
 pub use files::WrittenFile;
 pub use intake::Rebatcher;
 pub use spec::{Destination, WriteSpec};
-pub use write::Write;
+pub use write::{Write, off_runtime};
 
 use crate::memory::{HostMemory, Pending};
 use crate::metrics::Metrics;
