@@ -9,6 +9,7 @@ use super::Target;
 /// The longest file name that common file systems take, in bytes.
 const NAME_MAX: usize = 255;
 const STAGING: &str = ".staging";
+const DRAFT: &str = "draft-";
 const ATTEMPT_DIGITS: usize = 28;
 
 #[derive(Clone)]
@@ -109,6 +110,15 @@ pub(super) fn new_attempt_name() -> String {
 /// The attempt that an entry of a staging area belongs to.
 pub(super) fn attempt_of(entry: &str) -> Option<&str> {
     entry.split('.').next().filter(|stem| is_attempt_name(stem))
+}
+
+/// A name for an owner file that is still being made. It belongs to no attempt.
+pub(super) fn new_draft_name() -> String {
+    format!("{DRAFT}{}", uuid::Uuid::new_v4().simple())
+}
+
+pub(super) fn is_draft(entry: &str) -> bool {
+    entry.starts_with(DRAFT)
 }
 
 fn is_attempt_name(text: &str) -> bool {

@@ -80,7 +80,7 @@ impl Owner {
     pub fn read(backend: &dyn Backend, path: String) -> io::Result<Option<Self>> {
         Ok(backend.read(&path)?.map(|(bytes, renewed)| Self {
             path,
-            // The file is empty until its owner holds the lock.
+            // A power failure can leave the file empty.
             contents: serde_json::from_slice(&bytes).unwrap_or_default(),
             renewed,
         }))

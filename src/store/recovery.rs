@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use super::attempt::Attempt;
 use super::backend::{self, Backend};
 use super::commit::{Outcome, settle_commit};
-use super::layout::{Layout, attempt_of, name};
+use super::layout::{Layout, attempt_of, is_draft, join, name};
 use super::liveness::Owner;
 use super::workers::Workers;
 use super::{Target, explain};
@@ -57,6 +57,11 @@ pub(super) fn recover(backend: &dyn Backend, layout: &Layout, scope: Scope) -> i
             Err(error) if error.kind() == ErrorKind::PermissionDenied => continue,
             entries => BTreeSet::from_iter(entries?),
         };
+        if scope != Scope::Commits {
+            // A live write whose draft goes makes another; one that stays harms no reader.
+            let drafts = entries.iter().filter(|entry| is_draft(entry));
+            let _ = backend.remove(&Vec::from_iter(drafts.map(|draft| join(&area, draft))));
+        }
         let names = entries.iter().filter_map(|entry| attempt_of(entry));
         for attempt_name in BTreeSet::from_iter(names) {
             let attempt = Attempt {

@@ -179,6 +179,15 @@ class InterruptedWriteTest(CliTest):
         for name in WRITES:
             self.assertTrue(landings[name, "back"] and landings[name, "forward"], landings)
 
+    def test_a_write_killed_as_it_begins_leaves_nothing_after_the_next(self) -> None:
+        write = WRITES["append with a used id"]
+        for further in range(4):
+            with self.subTest(steps=further):
+                with self.stopped(write, lambda: self.staging("*"), further) as process:
+                    process.kill()
+                process.communicate()
+                self.assertEqual(self.check_recovery(write, reruns_at_once=True), "staging")
+
     def test_ctrl_c_inside_the_commit_leaves_nothing_to_settle(self) -> None:
         write = WRITES["COPY over itself"]
         for further in range(0, self.count_commit_steps(write)["*.commit"] + 1, 2):

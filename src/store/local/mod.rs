@@ -16,7 +16,7 @@ use self::descriptors::Descriptors;
 use self::disk::{OpenFile, if_present};
 pub(super) use self::stage::LocalStage;
 use super::backend::{Backend, Claim, Entry, Kind, OwnerContents, PathTest, Status};
-use super::layout::{Layout, ancestors, below, join, parent};
+use super::layout::{Layout, ancestors, below, join, new_draft_name, parent};
 use super::liveness::BOOT_ID;
 use super::workers::Workers;
 use super::{Target, invalid_input};
@@ -179,10 +179,19 @@ impl Backend for LocalBackend {
     }
 
     fn claim(&self, path: &str, contents: OwnerContents) -> io::Result<Box<dyn Claim>> {
-        let owner = LockedFile(tree::with_parents(path, || OpenFile::create(path))?);
-        let witness = owner.0.lock().ok().and_then(|()| lock_domain(path));
-        owner.0.write_at(0, &[contents(witness)?.into()])?;
-        Ok(Box::new(owner))
+        // An owner file without its witness would pass for live, so it gets its name last. Another
+        // write may sweep the draft away meanwhile, which counts as a missing directory.
+        tree::with_parents(path, || {
+            let draft = join(parent(path), &new_draft_name());
+            let owner = LockedFile(OpenFile::create(&draft)?);
+            let complete = || {
+                let witness = owner.0.lock().ok().and_then(|()| lock_domain(&draft));
+                owner.0.write_at(0, &[contents(witness)?.into()])?;
+                disk::rename(&draft, path)
+            };
+            complete().inspect_err(|_| drop(disk::remove_file(&draft)))?;
+            Ok(Box::new(owner) as Box<dyn Claim>)
+        })
     }
 
     fn is_claimed(&self, path: &str, witness: &str) -> Option<bool> {

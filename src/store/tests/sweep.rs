@@ -125,7 +125,7 @@ fn sweep(new_site: fn() -> Site, trouble: Trouble) {
             assert_eq!(site.rows(), new, "{case}");
             // An owner file without a witness is given a long time to show life.
             let is_unwitnessed = site.files().iter().any(|(path, contents)| {
-                path.ends_with(".owner") && (contents.is_empty() || contents.ends_with(b"null}"))
+                path.ends_with(".owner") && contents.ends_with(b"null}")
             });
             let leftovers = site.leftovers();
             assert!(
