@@ -13,7 +13,7 @@ DEVICE u64 size_of(const GatherValuesArgs& args, u32 i) {
 DEVICE void convert(const GatherValuesArgs& args, const Array& array, u64 index, u8* to) {
   u32 from_size = args.source.size, to_size = args.values.size;
   if (args.source.read == READ_BIT) {
-    *to = bit_at(array.values, array.value_bit + index);
+    *to = array.is_unpacked ? array.values[index] != 0 : bit_at(array.values, array.value_bit + index);
     return;
   }
   const u8* from = array.values + index * from_size;

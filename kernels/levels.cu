@@ -8,22 +8,18 @@ namespace levels {
 
 DEVICE void take_step(Slot& slot, const Step& step) {
   const Array& array = step.arrays[slot.batch];
-  bool is_null = step.nullable && array.validity && !bit_at(array.validity, u64(array.validity_bit) + slot.index);
-  if (is_null || step.kind == STEP_NULL) {
+  slot.index = array.first_row + (array.picks ? array.picks[slot.index] : slot.index);
+  if ((step.nullable && !is_valid(array, slot.index)) || step.kind == STEP_NULL) {
     slot.count = 0;
     return;
   }
   slot.definition += step.levels;
   if (step.kind == STEP_DICTIONARY) {
     slot.index = load_unsigned(array.values + u64(slot.index) * step.size, step.size);
-  } else if (step.kind == STEP_LIST) {
-    i64 start = offset_at(array, slot.index, step.size);
-    slot.count = offset_at(array, slot.index + 1, step.size) - start;
+  } else if (step.kind == STEP_LIST || step.kind == STEP_FIXED_LIST) {
+    u32 start = list_start(array, step, slot.index);
+    slot.count = list_start(array, step, slot.index + 1) - start;
     slot.index = start;
-    slot.definition += slot.count != 0;
-  } else if (step.kind == STEP_FIXED_LIST) {
-    slot.count = step.size;
-    slot.index *= step.size;
     slot.definition += slot.count != 0;
   }
 }

@@ -40,8 +40,19 @@ DEVICE i64 offset_at(const Array& array, u32 index, u32 size) {
   return i64(load_unsigned(array.values + u64(index) * size, size)) - array.first_offset;
 }
 
+DEVICE bool is_valid(const Array& array, u32 index) {
+  return !array.validity || bit_at(array.validity, u64(array.validity_bit) + index);
+}
+
+// The first item of a list.
+DEVICE u32 list_start(const Array& array, const Step& step, u32 index) {
+  if (step.kind == STEP_LIST) return offset_at(array, index, step.size);
+  return array.is_unpacked ? offset_at(array, index, 4) : index * step.size;
+}
+
 DEVICE Span string_at(Source source, Slot slot) {
   const Array& array = source.arrays[slot.batch];
+  if (array.is_unpacked) return reinterpret_cast<const Span*>(array.values)[slot.index];
   if (source.read == READ_STRING) {
     i64 start = offset_at(array, slot.index, source.size);
     return {array.data + start, u64(offset_at(array, slot.index + 1, source.size) - start)};

@@ -27,11 +27,13 @@
 #![warn(missing_docs)]
 
 mod cuda;
+mod decode;
 mod engine;
 mod format;
 mod memory;
 mod metrics;
 mod options;
+mod pages;
 mod plan;
 mod sink;
 mod store;

@@ -6,6 +6,9 @@ struct Array {
   const u8* values;    // values, offsets, views or dictionary keys
   const u8* data;      // string bytes; for views, each buffer's distance from this table
   i64 first_offset;    // the offset at which the child or `data` starts
+  const u32* picks;    // at a column's root: which rows are the batch's; null if all are, in order
+  u32 first_row;       // at a column's root: where those count from
+  u32 is_unpacked;     // strings are Spans, booleans are bytes, and fixed lists have 32-bit offsets
   u32 validity_bit;
   u32 value_bit;
 };
@@ -77,6 +80,18 @@ struct DescendArgs {
   Source source;
   u32 step_count;
   u32 count;
+};
+
+// Adds one leaf's share to the weight of each row of a single batch.
+struct WeighLeafArgs {
+  static constexpr u32 THREADS = 256;
+  const Step* steps;
+  u32* weights;
+  u32* faults;  // counts fixed lists of another size
+  Source source;
+  u32 step_count;
+  u32 value_weight;  // of a string, without its bytes
+  u64 count;
 };
 
 // Gives each list item a slot of its own.

@@ -8,11 +8,13 @@ use super::abi::{CopyWordsArgs, SCAN_TILE, ScanTilesArgs, SumTilesArgs};
 use super::{Arena, Buffer, DevicePool, Kernel, Pinned, PinnedPool, Result, Stream};
 
 const MAILBOX_SIZE: usize = 1 << 20;
+const BULK_PIECE: usize = 2 << 20;
 
 pub struct Lane {
     // Dropped first, which waits for the work that uses the fields below.
     stream: Stream,
     arena: Arena,
+    pinned: Arc<PinnedPool>,
     /// Tables pass through here by a kernel: a copy engine would queue them behind bulk copies.
     mailbox: Pinned,
     /// Bytes of the mailbox that queued kernels may still read.
@@ -24,6 +26,7 @@ impl Lane {
         Ok(Self {
             stream: Stream::new(pool.device())?,
             arena: Arena::new(pool),
+            pinned: Arc::clone(pinned),
             mailbox: pinned.take(MAILBOX_SIZE)?,
             posted: 0,
         })
@@ -91,6 +94,19 @@ impl Lane {
             to += part.len() as u64;
         }
         Ok(buffer)
+    }
+
+    /// Fills `to` from `parts`, which each come with their place in it. One piece is copied to
+    /// pinned memory while the one before travels.
+    pub fn upload_bulk(&mut self, parts: &[(usize, &[u8])], to: Buffer<u8>) -> Result<()> {
+        for start in (0..to.len()).step_by(BULK_PIECE) {
+            let range = start..to.len().min(start + BULK_PIECE);
+            let mut piece = self.pinned.take(range.len())?;
+            piece.copy_range(range.clone(), parts);
+            self.wait()?;
+            self.stream.upload(piece, to.slice(range))?;
+        }
+        Ok(())
     }
 
     /// Waits for queued work and reads a table, which must start on a multiple of four bytes.

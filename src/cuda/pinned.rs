@@ -1,6 +1,6 @@
 //! Host memory that the device can copy from and to at full speed.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -129,6 +129,21 @@ pub struct Pinned {
 impl Pinned {
     fn region(&self) -> &Region {
         self.region.as_ref().expect("taken only by drop")
+    }
+
+    /// Takes the bytes in `range` of a block, whose `parts` each come with their place in it.
+    pub fn copy_range(
+        &mut self,
+        range: Range<usize>,
+        parts: &[(usize, impl Deref<Target = [u8]>)],
+    ) {
+        for (at, part) in parts {
+            let (from, to) = (range.start.max(*at), range.end.min(at + part.len()));
+            if from < to {
+                self[from - range.start..to - range.start]
+                    .copy_from_slice(&part[from - at..to - at]);
+            }
+        }
     }
 
     /// Where kernels find this buffer.

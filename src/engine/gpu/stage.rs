@@ -331,12 +331,7 @@ impl Stager {
                 .wait()?
                 .pop()
                 .map_or_else(|| self.pinned.take(self.piece), Ok)?;
-            for (at, buffer) in &buffers {
-                let (from, to) = (start.max(*at), end.min(at + buffer.len()));
-                if from < to {
-                    pinned[from - start..to - start].copy_from_slice(&buffer[from - at..to - at]);
-                }
-            }
+            pinned.copy_range(start..end, &buffers);
             stream.upload(pinned, batch.block.slice(start..end))?;
         }
         Ok(())

@@ -124,9 +124,10 @@ fn sweep(new_site: fn() -> Site, trouble: Trouble) {
             job.clear_dead_writes();
             assert_eq!(site.rows(), new, "{case}");
             // An owner file without a witness is given a long time to show life.
-            let is_unwitnessed = site.files().iter().any(|(path, contents)| {
-                path.ends_with(".owner") && contents.ends_with(b"null}")
-            });
+            let is_unwitnessed = site
+                .files()
+                .iter()
+                .any(|(path, contents)| path.ends_with(".owner") && contents.ends_with(b"null}"));
             let leftovers = site.leftovers();
             assert!(
                 leftovers.is_empty() || is_unwitnessed,
