@@ -44,6 +44,6 @@ pub use cuda::{CudaError, DeviceInfo, find_devices};
 pub use metrics::{Progress, ProgressListener};
 pub use options::{Engine, FloatEncoding, GpuOptions};
 pub use plan::sql::*;
-pub use plan::{GpuSinkExt, GpuWriteExec, PartitionedParquetSink, clear_dead_writes};
+pub use plan::{GpuScanExec, GpuSinkExt, GpuWriteExec, PartitionedParquetSink, clear_dead_writes};
 pub use sink::{DatasetOptions, DatasetWriter, WrittenFile};
 pub use store::WriteMode;

@@ -237,6 +237,15 @@ impl Arena {
         }
     }
 
+    /// For one buffer, which gets a slab of about its own size.
+    pub fn exact(pool: &Arc<DevicePool>) -> Self {
+        Self {
+            pool: Arc::clone(pool),
+            slab_size: 0,
+            slabs: Vec::new(),
+        }
+    }
+
     pub fn alloc<T>(&mut self, len: usize) -> Result<Buffer<T>> {
         self.alloc_leaving(len, 0)
     }

@@ -11,6 +11,7 @@ use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use datafusion::common::Result;
 
+use super::gpu::Resident;
 use crate::format::child_fields;
 
 #[derive(Clone, Debug)]
@@ -23,6 +24,8 @@ pub struct Rows {
     pub weight: u64,
     /// An estimate of the host memory that each column keeps alive.
     pub column_sizes: Vec<usize>,
+    /// The columns that are on the device already. `columns` has only NULLs for them.
+    pub resident: Option<Resident>,
 }
 
 impl Rows {
@@ -45,6 +48,20 @@ impl Rows {
             weights: weights.into(),
             weight,
             column_sizes,
+            resident: None,
+        }
+    }
+
+    pub fn with_resident(self, resident: Resident) -> Self {
+        let both = self.weights.iter().zip(&resident.weights);
+        let weights: ScalarBuffer<u32> = both
+            .map(|(host, device)| host.saturating_add(*device))
+            .collect();
+        Self {
+            weight: weights.iter().copied().map(u64::from).sum(),
+            weights,
+            resident: Some(resident),
+            ..self
         }
     }
 
@@ -72,6 +89,10 @@ impl Rows {
                 .collect(),
             is_sorted_by_last: self.is_sorted_by_last,
             key_ids: self.key_ids.slice(start, count),
+            resident: self
+                .resident
+                .as_ref()
+                .map(|resident| resident.slice(start, count)),
             weights,
             weight,
             column_sizes: self

@@ -33,6 +33,17 @@ pub struct ColumnPages {
     pub pages: VecDeque<Arc<Page>>,
 }
 
+impl Unit {
+    /// The decompressed bytes that it keeps in memory.
+    pub fn host_size(&self) -> usize {
+        let pages = self
+            .columns
+            .iter()
+            .flat_map(|column| column.dictionary.iter().chain(&column.pages));
+        pages.map(|page| page.data.len()).sum()
+    }
+}
+
 impl ColumnPages {
     pub fn cost(&self) -> usize {
         let pages = self.dictionary.iter().chain(&self.pages);
@@ -150,7 +161,7 @@ fn stretches(
         begun_before(rows.end),
     );
     let mut stretches = match first {
-        0 => vec![chunk.start..start_of(end)],
+        0 => Vec::from_iter(std::iter::once(chunk.start..start_of(end))),
         _ => vec![chunk.start..start_of(0), start_of(first)..start_of(end)],
     };
     stretches.retain(|stretch| !stretch.is_empty());

@@ -118,7 +118,7 @@ impl Runs {
         if length == 0
             || length % 32 != 0
             || length * miniblocks != block
-            || declared != count.into()
+            || declared != u64::from(count)
         {
             return damaged("a DELTA header contradicts its page");
         }
@@ -164,10 +164,7 @@ impl Runs {
                 0 => add(run.base, length).map(|()| length)?,
                 1 => {
                     let whole_bytes = &data[run.at as usize..][..length as usize / 8];
-                    let ones = whole_bytes
-                        .iter()
-                        .map(|byte| byte.count_ones())
-                        .sum::<u32>();
+                    let ones: u32 = whole_bytes.iter().map(|byte| byte.count_ones()).sum();
                     add(1, ones)?;
                     add(0, length / 8 * 8 - ones)?;
                     length / 8 * 8

@@ -14,12 +14,12 @@ use tokio::runtime::Handle;
 use super::damaged;
 
 pub struct FileBytes {
-    reader: Mutex<Box<dyn AsyncFileReader + Send>>,
+    reader: Mutex<Box<dyn AsyncFileReader>>,
     runtime: Handle,
 }
 
 impl FileBytes {
-    pub fn new(reader: Box<dyn AsyncFileReader + Send>, runtime: Handle) -> Arc<Self> {
+    pub fn new(reader: Box<dyn AsyncFileReader>, runtime: Handle) -> Arc<Self> {
         let reader = Mutex::new(reader);
         Arc::new(Self { reader, runtime })
     }

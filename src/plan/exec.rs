@@ -22,10 +22,11 @@ use datafusion::physical_plan::{
 };
 
 use super::ordering::{Arranged, InputOrder, arrange};
-use super::sink::{PartitionedParquetSink, display};
+use super::scan::GpuScanExec;
+use super::sink::{PartitionedParquetSink, as_input, display};
 use crate::engine::cast_exactly;
 use crate::options::GpuOptions;
-use crate::sink::{Destination, WriteSpec, WrittenFile};
+use crate::sink::{Destination, Feeder, InputStream, WriteSpec, WrittenFile};
 
 /// Reads all partitions of its input at once into a [`PartitionedParquetSink`].
 ///
@@ -34,6 +35,8 @@ use crate::sink::{Destination, WriteSpec, WrittenFile};
 pub struct GpuWriteExec {
     input: Arc<dyn ExecutionPlan>,
     input_order: InputOrder,
+    /// Why the Parquet files that it reads are decoded on the host.
+    stock_scan: Option<String>,
     sink: Arc<PartitionedParquetSink>,
     properties: Arc<PlanProperties>,
 }
@@ -72,6 +75,7 @@ impl GpuWriteExec {
         Self {
             input,
             input_order: InputOrder::Any,
+            stock_scan: None,
             sink: Arc::new(sink),
             properties: Arc::new(properties),
         }
@@ -111,6 +115,35 @@ impl GpuWriteExec {
         &self.sink
     }
 
+    /// Takes the scan that stands for its input, or the reason for having none.
+    pub(super) fn with_scan(&self, scan: Result<GpuScanExec, String>) -> Self {
+        match scan {
+            Ok(scan) => Self {
+                input: Arc::new(scan),
+                ..self.clone()
+            },
+            Err(reason) => Self {
+                stock_scan: Some(reason),
+                ..self.clone()
+            },
+        }
+    }
+
+    fn inputs(&self, feeder: &Arc<Feeder>, context: &Arc<TaskContext>) -> Result<Vec<InputStream>> {
+        let scan = self.input.downcast_ref::<GpuScanExec>();
+        if let Some(scan) = scan.filter(|scan| scan.serves(&self.sink.spec)) {
+            return scan.inputs(feeder, context);
+        }
+        let partitions = 0..self.input.output_partitioning().partition_count();
+        partitions
+            .map(|partition| {
+                self.input
+                    .execute(partition, Arc::clone(context))
+                    .map(as_input)
+            })
+            .collect()
+    }
+
     fn result(&self, files: &[WrittenFile]) -> Result<RecordBatch> {
         let schema = self.schema();
         if !self.sink.spec.options.return_files {
@@ -146,6 +179,11 @@ impl DisplayAs for GpuWriteExec {
         if let InputOrder::Kept { reason, .. } = self.input_order {
             details.push(("order", format!("kept from the input ({reason})")));
         }
+        details.extend(
+            self.stock_scan
+                .iter()
+                .map(|reason| ("scan", format!("stock ({reason})"))),
+        );
         if format != DisplayFormatType::TreeRender {
             write!(f, "GpuWriteExec: sink=")?;
         }
@@ -223,12 +261,11 @@ impl ExecutionPlan for GpuWriteExec {
         if partition != 0 {
             return internal_err!("GpuWriteExec has one partition");
         }
-        let partitions = 0..self.input.output_partitioning().partition_count();
-        let streams = partitions
-            .map(|partition| self.input.execute(partition, Arc::clone(&context)))
-            .collect::<Result<_>>()?;
         let this = self.clone();
-        let result = async move { this.result(&this.sink.write(streams, &context).await?) };
+        let result = async move {
+            let inputs = |feeder: &Arc<Feeder>| this.inputs(feeder, &context);
+            this.result(&this.sink.write(inputs, &context).await?)
+        };
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             futures::stream::once(result),

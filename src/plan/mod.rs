@@ -3,6 +3,7 @@
 mod exec;
 mod ordering;
 mod planner;
+mod scan;
 mod sink;
 pub mod sql;
 mod takeover;
@@ -14,6 +15,7 @@ use datafusion::execution::SessionStateBuilder;
 
 pub use exec::GpuWriteExec;
 pub use planner::clear_dead_writes;
+pub use scan::GpuScanExec;
 pub use sink::PartitionedParquetSink;
 
 use crate::options::{GpuOptions, StatementOptions};
@@ -50,6 +52,7 @@ impl GpuSinkExt for SessionStateBuilder {
             *factory = Arc::new(takeover::NoTableOptions(Arc::clone(factory)));
         }
         let inner = self.query_planner().take();
-        self.with_query_planner(Arc::new(planner::GpuQueryPlanner { inner }))
+        self.with_physical_optimizer_rule(Arc::new(scan::ScanOnGpu))
+            .with_query_planner(Arc::new(planner::GpuQueryPlanner { inner }))
     }
 }

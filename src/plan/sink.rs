@@ -18,7 +18,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::engine::{CORES, gpu};
 use crate::options::{Engine, GpuOptions};
-use crate::sink::{Destination, Rebatcher, Write, WriteSpec, WrittenFile};
+use crate::sink::{
+    Destination, Feeder, Input, InputStream, Rebatcher, Write, WriteSpec, WrittenFile,
+};
 use crate::store::WriteMode;
 
 /// Writes Parquet files, one directory a partition key, and publishes all of them or none.
@@ -29,6 +31,10 @@ use crate::store::WriteMode;
 pub struct PartitionedParquetSink {
     pub(super) spec: Arc<WriteSpec>,
     metrics: ExecutionPlanMetricsSet,
+}
+
+pub(super) fn as_input(batches: SendableRecordBatchStream) -> InputStream {
+    batches.map_ok(Input::from).boxed()
 }
 
 pub(super) fn destination_of(config: &FileSinkConfig) -> Result<Destination> {
@@ -83,10 +89,14 @@ impl PartitionedParquetSink {
     /// Reads all streams at once. The order of each is kept within a key.
     pub(super) async fn write(
         &self,
-        streams: Vec<SendableRecordBatchStream>,
+        streams: impl FnOnce(&Arc<Feeder>) -> Result<Vec<InputStream>>,
         context: &TaskContext,
     ) -> Result<Vec<WrittenFile>> {
         let write = Write::begin(Arc::clone(&self.spec), context, &self.metrics).await?;
+        let streams = match streams(write.feeder()) {
+            Ok(streams) => streams,
+            Err(error) => return write.abort().await.and(Err(error)),
+        };
         let at_once = (CORES.current_num_threads() / streams.len().max(1)).max(1);
         let mut feeders = JoinSet::new();
         for batches in streams {
@@ -217,7 +227,7 @@ impl DataSink for PartitionedParquetSink {
         context: &Arc<TaskContext>,
     ) -> Result<u64> {
         Ok(self
-            .write(vec![data], context)
+            .write(|_| Ok(vec![as_input(data)]), context)
             .await?
             .iter()
             .map(|file| file.rows)

@@ -172,7 +172,7 @@ impl DatasetWriter {
             let batch = batch?;
             check_columns(schema, &batch)?;
             rebatcher
-                .push(batch)
+                .push(batch.into())
                 .map(|ready| stream::iter(ready).map(Ok))
         });
         write.feeder().feed(batches.try_flatten(), at_once).await?;

@@ -3,19 +3,20 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use datafusion::arrow::array::RecordBatch;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{Result, exec_datafusion_err, exec_err, internal_datafusion_err};
 use futures::{Stream, StreamExt, TryStreamExt};
 
-use super::Shared;
 use super::files::Sealed;
 use super::sizing::Profile;
 use super::windows::{Pipeline, Windows};
+use super::{Input, Shared};
 use crate::engine::cpu::CpuEngine;
 use crate::engine::gpu::{self, GpuEngine};
 use crate::engine::{CORES, Rows};
+use crate::memory::Charge;
 use crate::options::Engine;
 
 /// The weight of a slice's heaviest column: enough to fill a GPU, or to keep a core from idling.
@@ -27,6 +28,15 @@ pub struct Feeder {
     /// The first rows, until there are enough to choose an engine by, and their weight.
     first_rows: tokio::sync::Mutex<(Vec<Rows>, u64)>,
     pipeline: parking_lot::RwLock<Option<Arc<dyn Pipeline>>>,
+    takes_pages: AtomicBool,
+}
+
+/// What is known of the input when the engine is chosen.
+enum Outlook {
+    /// It has ended, and so is small.
+    Ended,
+    Sample(Box<Rows>),
+    Estimate(Profile),
 }
 
 impl Feeder {
@@ -35,6 +45,7 @@ impl Feeder {
             shared: Arc::clone(shared),
             first_rows: Default::default(),
             pipeline: Default::default(),
+            takes_pages: AtomicBool::new(false),
         }
     }
 
@@ -51,16 +62,16 @@ impl Feeder {
     /// the same time. An error fails the whole write.
     pub async fn feed(
         &self,
-        batches: impl Stream<Item = Result<RecordBatch>> + Send,
+        batches: impl Stream<Item = Result<Input>> + Send,
         at_once: usize,
     ) -> Result<()> {
-        let take_in = |batch: RecordBatch| {
+        let take_in = |batch: Input| {
             let shared = Arc::clone(&self.shared);
             async move {
                 if at_once == 1 {
-                    return shared.take_in(&batch);
+                    return shared.take_in(batch);
                 }
-                let task = SpawnedTask::spawn(async move { shared.take_in(&batch) });
+                let task = SpawnedTask::spawn(async move { shared.take_in(batch) });
                 task.join_unwind()
                     .await
                     .map_err(|error| internal_datafusion_err!("{error}"))?
@@ -86,29 +97,71 @@ impl Feeder {
         }
         first.1 += rows.weight;
         first.0.push(rows);
-        let options = &self.shared.spec.options;
-        let enough = if options.engine == Engine::Auto {
-            options.min_input_size
-        } else {
-            1 << 20
-        };
-        if first.1 >= enough.min(self.shared.memory.for_windows()) as u64 {
-            self.start(std::mem::take(&mut first.0), false).await?;
+        if first.1 >= self.enough_to_choose() {
+            let sample = first
+                .0
+                .iter()
+                .max_by_key(|rows| rows.weight)
+                .expect("pushed above");
+            let outlook = Outlook::Sample(Box::new(sample.clone()));
+            self.start(std::mem::take(&mut first.0), outlook).await?;
             drop(first);
             tokio::task::yield_now().await;
         }
         Ok(())
     }
 
-    async fn start(&self, first_rows: Vec<Rows>, has_ended: bool) -> Result<()> {
-        let shared = Arc::clone(&self.shared);
-        let sample = first_rows
-            .iter()
-            .max_by_key(|rows| rows.weight)
-            .filter(|_| !has_ended)
-            .cloned();
+    fn enough_to_choose(&self) -> u64 {
+        let options = &self.shared.spec.options;
+        let enough = if options.engine == Engine::Auto {
+            options.min_input_size
+        } else {
+            1 << 20
+        };
+        enough.min(self.shared.memory.for_windows()) as u64
+    }
+
+    /// Says, before any row is fed, that some will come as Parquet pages.
+    pub fn expect_pages(&self) {
+        self.takes_pages.store(true, Relaxed);
+    }
+
+    /// The host memory for pages on their way to the device.
+    pub fn page_budget(&self) -> usize {
+        // Rows that the device decodes take none of the windows' share.
+        self.shared.memory.for_windows() / 2
+    }
+
+    pub fn charge(&self, bytes: usize) -> Charge {
+        self.shared.memory.charge(bytes)
+    }
+
+    /// The engine to give rows of this weight to on the device, unless the host is to take them.
+    pub async fn device_for(
+        &self,
+        weight: u64,
+        profile: Profile,
+    ) -> Result<Option<Arc<GpuEngine>>> {
+        if self.pipeline().is_none() {
+            let mut first = self.first_rows.lock().await;
+            let is_worth_it = self.shared.spec.options.engine == Engine::Gpu
+                || first.1.saturating_add(weight) >= self.enough_to_choose();
+            if is_worth_it && self.pipeline().is_none() {
+                self.start(std::mem::take(&mut first.0), Outlook::Estimate(profile))
+                    .await?;
+            }
+            drop(first);
+            tokio::task::yield_now().await;
+        }
+        Ok(self
+            .pipeline()
+            .and_then(|pipeline| pipeline.engine().downcast().ok()))
+    }
+
+    async fn start(&self, first_rows: Vec<Rows>, outlook: Outlook) -> Result<()> {
+        let (shared, takes_pages) = (Arc::clone(&self.shared), self.takes_pages.load(Relaxed));
         let pipeline = self
-            .blocking(move || choose_engine(&shared, sample))
+            .blocking(move || choose_engine(&shared, outlook, takes_pages))
             .await?;
         for rows in first_rows {
             pipeline.push(rows).await?;
@@ -118,7 +171,7 @@ impl Feeder {
     }
 
     /// Runs blocking work as one of the write's jobs.
-    async fn blocking<T: Send + 'static>(
+    pub async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -136,36 +189,42 @@ impl Feeder {
     pub(super) async fn seal(&self) -> Result<Vec<Sealed>> {
         if self.pipeline().is_none() {
             let first_rows = std::mem::take(&mut self.first_rows.lock().await.0);
-            self.start(first_rows, true).await?;
+            self.start(first_rows, Outlook::Ended).await?;
         }
         self.pipeline().expect("started above").seal().await
     }
 }
 
-/// `sample` is absent when the input has ended, and so is small.
-fn choose_engine(shared: &Arc<Shared>, sample: Option<Rows>) -> Result<Box<dyn Pipeline>> {
+fn choose_engine(
+    shared: &Arc<Shared>,
+    outlook: Outlook,
+    takes_pages: bool,
+) -> Result<Box<dyn Pipeline>> {
     let Shared {
         spec,
         memory,
         metrics,
         ..
     } = &**shared;
-    let profile = sample.as_ref().map_or(Ok(Profile::UNMEASURED), |rows| {
-        Profile::measure(shared, rows)
-    })?;
+    let is_large = !matches!(outlook, Outlook::Ended);
+    let profile = match outlook {
+        Outlook::Ended => Profile::UNMEASURED,
+        Outlook::Sample(rows) => Profile::measure(shared, &rows)?,
+        Outlook::Estimate(profile) => profile,
+    };
     let slice_weight = |per_column, at_once: usize| {
         profile
             .slice_weight(per_column)
             .min((memory.for_output() / at_once).max(256 << 10) as u64)
     };
-    if spec.options.engine == Engine::Gpu || spec.options.engine == Engine::Auto && sample.is_some()
-    {
+    if spec.options.engine == Engine::Gpu || spec.options.engine == Engine::Auto && is_large {
         let settings = gpu::Settings {
             ordinal: spec.options.devices[0],
             memory_limit: spec.options.memory_limit,
             schema: &spec.held,
             sort_keys_vary: spec.sort_keys_vary,
             slice_weight: slice_weight(GPU_SLICE, 6),
+            takes_pages,
         };
         let engine = spec.reason_against_gpu().map_or_else(
             || GpuEngine::new(settings, memory, metrics).map_err(|error| error.to_string()),

@@ -9,15 +9,35 @@ use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::common::{Result, exec_err};
 use datafusion::physical_expr::PhysicalSortExpr;
 
+use futures::stream::BoxStream;
+
 use super::Shared;
+use crate::engine::gpu::Resident;
 use crate::engine::{Rows, cast_exactly, weight_of};
 use crate::format::child_fields;
 
 /// A page holds whole rows, and its size must fit in 31 bits with its levels.
 const MAX_ROW_SIZE: u32 = 512 << 20;
 
+/// A batch, some of whose columns may be on the device, and only NULLs here.
+pub struct Input {
+    pub batch: RecordBatch,
+    pub resident: Option<Resident>,
+}
+
+pub type InputStream = BoxStream<'static, Result<Input>>;
+
+impl From<RecordBatch> for Input {
+    fn from(batch: RecordBatch) -> Self {
+        Self {
+            batch,
+            resident: None,
+        }
+    }
+}
+
 impl Shared {
-    pub(super) fn take_in(&self, batch: &RecordBatch) -> Result<Rows> {
+    pub(super) fn take_in(&self, Input { batch, resident }: Input) -> Result<Rows> {
         let _timer = self.metrics.keys_time.timer();
         let spec = &self.spec;
         for (field, column) in spec.schema.fields().iter().zip(batch.columns()) {
@@ -38,14 +58,25 @@ impl Shared {
             .collect();
         let key_ids = self.keys.assign(&keys, batch.num_rows())?;
 
-        let held = spec.file_columns.iter().zip(spec.held.fields());
-        let mut columns = held
-            .map(|(index, field)| cast_exactly(batch.column(*index), field.data_type()))
+        let as_held = |(held, index): (usize, &usize)| match &resident {
+            Some(resident) if resident.columns[held].is_some() => {
+                Ok(Arc::clone(batch.column(*index)))
+            }
+            _ => cast_exactly(batch.column(*index), spec.held.field(held).data_type()),
+        };
+        let mut columns = spec
+            .file_columns
+            .iter()
+            .enumerate()
+            .map(as_held)
             .collect::<Result<Vec<_>>>()?;
         if !spec.sort.is_empty() {
-            columns.push(sort_keys(&spec.sort, batch)?);
+            columns.push(sort_keys(&spec.sort, &batch)?);
         }
-        let rows = Rows::new(columns, !spec.sort.is_empty(), key_ids);
+        let mut rows = Rows::new(columns, !spec.sort.is_empty(), key_ids);
+        if let Some(resident) = resident {
+            rows = rows.with_resident(resident);
+        }
         if let Some(size) = rows
             .weights
             .iter()
@@ -93,7 +124,11 @@ impl Rebatcher {
     const SMALL_WEIGHT: u64 = 128 << 10;
     const JOINED_WEIGHT: u64 = 1 << 20;
 
-    pub fn push(&mut self, batch: RecordBatch) -> Result<Vec<RecordBatch>> {
+    pub fn push(&mut self, input: Input) -> Result<Vec<Input>> {
+        if input.resident.is_some() {
+            return Ok(self.flush()?.into_iter().chain([input]).collect());
+        }
+        let batch = input.batch;
         let rows = batch.num_rows();
         if rows == 0 {
             return Ok(Vec::new());
@@ -113,7 +148,7 @@ impl Rebatcher {
         let Some(weight) = weight.filter(|weight| *weight < Self::SMALL_WEIGHT) else {
             let slices = (0..rows)
                 .step_by(Self::MOST_ROWS)
-                .map(|start| batch.slice(start, Self::MOST_ROWS.min(rows - start)));
+                .map(|start| batch.slice(start, Self::MOST_ROWS.min(rows - start)).into());
             return Ok(self.flush()?.into_iter().chain(slices).collect());
         };
         let is_like_the_others = self
@@ -130,12 +165,12 @@ impl Rebatcher {
         Ok(ready)
     }
 
-    pub fn flush(&mut self) -> Result<Vec<RecordBatch>> {
+    pub fn flush(&mut self) -> Result<Vec<Input>> {
         let Self { small, .. } = std::mem::take(self);
         if small.len() < 2 {
-            return Ok(small);
+            return Ok(small.into_iter().map(Input::from).collect());
         }
-        Ok(vec![concat_batches(small[0].schema_ref(), &small)?])
+        Ok(vec![concat_batches(small[0].schema_ref(), &small)?.into()])
     }
 }
 

@@ -32,8 +32,10 @@ mod write;
 use std::sync::Arc;
 
 pub use dataset_writer::{DatasetOptions, DatasetWriter};
+pub use feeder::Feeder;
 pub use files::WrittenFile;
-pub use intake::Rebatcher;
+pub use intake::{Input, InputStream, Rebatcher};
+pub use sizing::Profile;
 pub use spec::{Destination, WriteSpec};
 pub use write::{Write, off_runtime};
 

@@ -46,17 +46,24 @@ impl Profile {
         let count = (rows.len() as u64 * Self::SAMPLE_WEIGHT / rows.weight)
             .clamp(1, rows.len() as u64) as usize;
         let sample = rows.slice(0, count);
-        let heaviest = sample
+        let weights: Vec<_> = sample
             .columns
             .iter()
-            .map(|column| weight_of(column))
-            .max()
-            .unwrap_or(1);
-        let stored = stored_size(&shared.spec.layout, &sample)?;
-        Ok(Self {
-            ratio: (stored as f64 / sample.weight as f64).clamp(LEAST_RATIO, 1.0),
-            spread: sample.weight as f64 / heaviest as f64,
-        })
+            .map(|column| weight_of(column) as f64)
+            .collect();
+        Ok(Self::of_sizes(
+            &weights,
+            stored_size(&shared.spec.layout, &sample)? as f64,
+        ))
+    }
+
+    /// From the weight of each column of some rows, and their stored size.
+    pub fn of_sizes(weights: &[f64], stored: f64) -> Self {
+        let total = weights.iter().sum::<f64>().max(1.0);
+        Self {
+            ratio: (stored / total).clamp(LEAST_RATIO, 1.0),
+            spread: total / weights.iter().copied().fold(1.0, f64::max),
+        }
     }
 
     /// A slice in which the heaviest column weighs `per_column`, as launches are made by column.

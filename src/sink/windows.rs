@@ -1,6 +1,7 @@
 //! Admits rows to the window that is filling, closes it when it is worth encoding, and makes the
 //! input wait while the budgets are spent.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +34,8 @@ pub trait Pipeline: Send + Sync {
 
     /// Writes what is left, and closes every file.
     async fn seal(&self) -> Result<Vec<Sealed>>;
+
+    fn engine(&self) -> Arc<dyn Any + Send + Sync>;
 }
 
 /// The windows that are closed, and not yet encoded.
@@ -332,6 +335,10 @@ impl<E: Engine> Pipeline for Windows<E> {
             all_staged.recv().await;
         }
         Ok(())
+    }
+
+    fn engine(&self) -> Arc<dyn Any + Send + Sync> {
+        Arc::clone(&self.engine) as _
     }
 
     async fn seal(&self) -> Result<Vec<Sealed>> {

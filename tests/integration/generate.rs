@@ -319,3 +319,14 @@ pub fn lists(items: ArrayRef, lengths: impl IntoIterator<Item = usize>) -> Array
         None,
     ))
 }
+
+/// `GPU_SINK_SEEDS=first..end` runs other or more cases.
+pub fn seeds(default: std::ops::Range<u64>) -> std::ops::Range<u64> {
+    let given = std::env::var("GPU_SINK_SEEDS").ok();
+    given
+        .as_ref()
+        .and_then(|text| text.split_once(".."))
+        .map_or(default, |(first, end)| {
+            first.parse().unwrap()..end.parse().unwrap()
+        })
+}

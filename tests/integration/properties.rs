@@ -9,7 +9,7 @@ use datafusion::prelude::SessionConfig;
 use rand::Rng;
 
 use crate::audit::audit;
-use crate::generate::Generator;
+use crate::generate::{Generator, seeds};
 use crate::support::{ENGINES, Session, is_own_process};
 
 /// Around the edges of a warp, a group of levels, a delta block, and the tiles of scans and sorts.
@@ -139,17 +139,6 @@ impl Case {
             }
         }
     }
-}
-
-/// `GPU_SINK_SEEDS=first..end` runs other or more cases.
-fn seeds(default: std::ops::Range<u64>) -> std::ops::Range<u64> {
-    let given = std::env::var("GPU_SINK_SEEDS").ok();
-    given
-        .as_ref()
-        .and_then(|text| text.split_once(".."))
-        .map_or(default, |(first, end)| {
-            first.parse().unwrap()..end.parse().unwrap()
-        })
 }
 
 async fn check_nested(seeds: std::ops::Range<u64>) {

@@ -1,8 +1,10 @@
 //! Flattens a schema into numbered Arrow nodes, and the way through them to each leaf.
 
+use datafusion::arrow::array::new_null_array;
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
 
 use crate::cuda::abi::*;
+use crate::engine::weight_of;
 use crate::format::{Leaf, child_fields};
 
 /// A `Step` whose arrays are still a node's number.
@@ -29,14 +31,34 @@ impl LeafPath {
         matches!(self.data_type, DataType::Int8 | DataType::UInt8)
     }
 
+    /// What a value weighs, but for the bytes of a string.
+    pub fn value_weight(&self) -> u32 {
+        weight_of(&new_null_array(&self.data_type, 1)) as u32
+    }
+
+    pub fn has_constant_weight(&self) -> bool {
+        self.string_reading().is_none() && !self.steps.iter().any(PathStep::is_list)
+    }
+
+    /// How to read this leaf if it is of strings, and the size of their offsets.
+    pub fn string_reading(&self) -> Option<(u32, u32)> {
+        use DataType::*;
+        match self.data_type {
+            Utf8 | Binary => Some((READ_STRING, 4)),
+            LargeUtf8 | LargeBinary => Some((READ_STRING, 8)),
+            Utf8View | BinaryView => Some((READ_VIEW, 0)),
+            _ => None,
+        }
+    }
+
     /// How to read this leaf into values of `value_size` bytes, and the size of what is read.
     pub fn reading(&self, leaf: &Leaf, value_size: usize) -> (u32, u32) {
         use DataType::*;
+        if let Some(reading) = self.string_reading() {
+            return reading;
+        }
         let size = self.data_type.primitive_width().unwrap_or(value_size);
         let read = match &self.data_type {
-            Utf8 | Binary => return (READ_STRING, 4),
-            LargeUtf8 | LargeBinary => return (READ_STRING, 8),
-            Utf8View | BinaryView => READ_VIEW,
             Boolean => READ_BIT,
             _ if leaf.order == crate::format::ValueOrder::DecimalBytes => READ_BIG_ENDIAN,
             _ if size == value_size => READ_SAME,

@@ -18,6 +18,8 @@ mod dictionary;
 mod leaf;
 mod order;
 mod pack;
+mod pages;
+mod resident;
 mod shred;
 mod slice;
 mod stage;
@@ -41,6 +43,8 @@ use card::SharedCard;
 use columns::Columns;
 pub use columns::host_reasons;
 use order::Window;
+use pages::PageIntake;
+pub use resident::Resident;
 pub use slice::needs_host as compresses_on_host;
 use stage::{Batch, Stager};
 
@@ -71,12 +75,15 @@ pub struct Settings<'a> {
     /// Whether sort keys can be of any length, and so too long for a radix sort.
     pub sort_keys_vary: bool,
     pub slice_weight: u64,
+    /// Whether rows will also come as Parquet pages, which take a share of the memory.
+    pub takes_pages: bool,
 }
 
 pub struct GpuEngine {
     // The streams go first: dropping one waits for the work that uses the pools.
     stager: Stager,
     lanes: Mutex<Vec<Lane>>,
+    pub pages: PageIntake,
     card: Arc<SharedCard>,
     pinned: Arc<PinnedPool>,
     columns: Columns,
@@ -118,9 +125,12 @@ impl GpuEngine {
         };
 
         let stager = Stager::new(&device, pinned(), memory.for_transfers());
+        let pages = PageIntake::new(limit, pinned());
+        let for_windows = limit - scratch - if settings.takes_pages { pages.share } else { 0 };
         let pinned = pinned();
         Ok(Self {
             stager,
+            pages,
             lanes: Mutex::new(vec![Lane::new(&card.pool, &pinned)?]),
             card,
             pinned,
@@ -128,7 +138,7 @@ impl GpuEngine {
             sort_keys_vary: settings.sort_keys_vary,
             // The ends of slabs go unused.
             appetite: Appetite {
-                device_memory: Some((limit - scratch) / 8 * 7),
+                device_memory: Some(for_windows / 8 * 7),
                 slice_weight,
                 slices_at_once: LANES,
             },
@@ -207,7 +217,7 @@ impl Engine for GpuEngine {
         let batch = Batch::new(&self.columns, rows, sort_keys)?;
         let footprint = Footprint {
             host: host + batch.host_size(),
-            device: batch.size() + batch.rows * ORDER_BYTES_PER_ROW,
+            device: batch.size() + batch.resident_size() + batch.rows * ORDER_BYTES_PER_ROW,
         };
         Ok((batch, footprint))
     }
@@ -235,7 +245,7 @@ impl Engine for GpuEngine {
             Err(error) => return Err(error.into()),
         }
         space.rows += batch.rows;
-        space.size += batch.size();
+        space.size += batch.size() + batch.resident_size();
         Ok(true)
     }
 

@@ -13,6 +13,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
 use parking_lot::Mutex;
 
+use super::Resident;
 use super::columns::Columns;
 use crate::cuda::{self, Buffer, Device, PinnedPool, Stream, abi};
 use crate::engine::rows::without_dictionaries;
@@ -22,19 +23,20 @@ use crate::engine::{CORES, Rows};
 const PIECE: usize = 7 << 19;
 const ALIGNMENT: usize = 16;
 
-/// One batch of a window. Each column is host Arrow or lies on the device, in memory that `owner`
-/// keeps alive: a window's own, or a caller's.
+/// One batch of a window. Each column is host Arrow, is staged in the window's memory that
+/// `owner` keeps alive, or was `resident` on the device already.
 pub struct Batch {
     pub rows: usize,
     pub weight: u64,
     pub host_columns: Vec<Option<ArrayRef>>,
-    /// By node. Until the batch is placed, their addresses count from the start of its block.
+    /// By node. Until the batch is placed, staged addresses count from the start of its block.
     pub arrays: Vec<abi::Array>,
     pub order: abi::Batch,
     pub longest_sort_key: usize,
     /// Key ids and sort keys, where the window may have to be sorted on the host.
     pub host_keys: Option<(ScalarBuffer<u32>, BinaryArray)>,
     pub owner: Option<Arc<dyn Any + Send + Sync>>,
+    resident: Option<Resident>,
     contents: Contents,
     block: Buffer<u8>,
 }
@@ -46,10 +48,27 @@ impl Batch {
             buffers: Vec::new(),
             size: ALIGNMENT,
             arrays: Vec::with_capacity(columns.nodes),
+            staged_nodes: Vec::new(),
         };
         let mut host_columns = Vec::new();
-        for (column, on_device) in rows.columns.iter().zip(columns.on_device()) {
-            if on_device {
+        let picks = rows
+            .resident
+            .as_ref()
+            .and_then(|resident| resident.picks.as_ref());
+        let picks = picks.map_or(0, |picks| contents.add(picks.inner().clone()));
+        for (index, (column, on_device)) in rows.columns.iter().zip(columns.on_device()).enumerate()
+        {
+            if let Some(resident) = &rows.resident
+                && let Some(nodes) = &resident.columns[index]
+            {
+                let first_row = nodes[0].first_row + resident.first_row;
+                contents.arrays.push(abi::Array {
+                    picks,
+                    first_row,
+                    ..nodes[0]
+                });
+                contents.arrays.extend(&nodes[1..]);
+            } else if on_device {
                 contents.add_array(column)?;
             }
             host_columns.push(
@@ -75,6 +94,7 @@ impl Batch {
                 .unwrap_or(0),
             host_keys: sort_keys.map(|keys| (rows.key_ids, keys)),
             owner: None,
+            resident: rows.resident,
             contents,
             block: Buffer::default(),
         })
@@ -84,21 +104,34 @@ impl Batch {
         self.contents.size
     }
 
+    pub fn resident_size(&self) -> usize {
+        self.resident.as_ref().map_or(0, |resident| resident.size)
+    }
+
     /// What describing the batch takes on the host.
     pub fn host_size(&self) -> usize {
         size_of::<Self>() + size_of_val(&*self.arrays) + size_of_val(&*self.host_columns)
     }
 
     pub fn place(&mut self, block: Buffer<u8>, owner: Arc<dyn Any + Send + Sync>) {
-        let addresses = self
-            .arrays
-            .iter_mut()
-            .flat_map(|array| [&mut array.validity, &mut array.values, &mut array.data]);
-        for address in addresses
+        let settle = |address: &mut u64| {
+            if *address != 0 {
+                *address += block.ptr();
+            }
+        };
+        for node in std::mem::take(&mut self.contents.staged_nodes) {
+            let array = &mut self.arrays[node];
+            [&mut array.validity, &mut array.values, &mut array.data]
+                .into_iter()
+                .for_each(settle);
+        }
+        let picks = self.arrays.iter_mut().map(|array| &mut array.picks);
+        picks
             .chain([&mut self.order.key_ids, &mut self.order.weights])
-            .filter(|address| **address != 0)
-        {
-            *address += block.ptr();
+            .for_each(settle);
+        if let Some(resident) = &mut self.resident {
+            // Only its memory is needed from here on.
+            (resident.transit, resident.picks, resident.weights) = Default::default();
         }
         if let Some(sort_keys) = self.arrays.last().filter(|_| self.longest_sort_key > 0) {
             self.order.sort_offsets = sort_keys.values;
@@ -113,6 +146,7 @@ struct Contents {
     buffers: Vec<(usize, HostBuffer)>,
     size: usize,
     arrays: Vec<abi::Array>,
+    staged_nodes: Vec<usize>,
 }
 
 impl Contents {
@@ -275,6 +309,7 @@ impl Contents {
             }
             _ => at.values = self.add(fixed_size_values(array)),
         }
+        self.staged_nodes.push(self.arrays.len());
         self.arrays.push(node);
         children.iter().try_for_each(|child| self.add_array(child))
     }

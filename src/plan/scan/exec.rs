@@ -1,0 +1,225 @@
+//! The plan node that reads, and the rule that puts it under a write.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Result, internal_err};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::metrics::{
+    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricsSet, Time,
+};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use parking_lot::Mutex;
+
+use super::split::{Split, reads_parquet};
+use crate::options::Engine;
+use crate::plan::GpuWriteExec;
+use crate::sink::{Feeder, InputStream, WriteSpec};
+
+/// Runs after DataFusion's rules, which have then settled what the scan reads and prunes.
+#[derive(Debug)]
+pub struct ScanOnGpu;
+
+impl PhysicalOptimizerRule for ScanOnGpu {
+    fn optimize(
+        &self,
+        plan: Arc<dyn ExecutionPlan>,
+        _: &ConfigOptions,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        plan.transform_down(|node| {
+            let Some(write) = node.downcast_ref::<GpuWriteExec>() else {
+                return Ok(Transformed::no(node));
+            };
+            let (input, spec) = (node.children()[0], &write.sink().spec);
+            let is_for_cpu =
+                || spec.options.engine == Engine::Cpu || spec.reason_against_gpu().is_some();
+            if input.is::<GpuScanExec>() || !reads_parquet(input) || is_for_cpu() {
+                return Ok(Transformed::no(node));
+            }
+            Ok(Transformed::yes(Arc::new(
+                write.with_scan(GpuScanExec::new(input, spec)),
+            )))
+        })
+        .data()
+    }
+
+    fn name(&self) -> &str {
+        "ScanOnGpu"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+/// Reads Parquet files for the [`GpuWriteExec`] above it, and decodes their pages on the device.
+///
+/// Its input is DataFusion's plan for the same rows. The write runs that plan on the columns that
+/// expressions and keys need, and takes the others from the device. Executed by anything else, the
+/// node gives its input's rows.
+#[derive(Debug)]
+pub struct GpuScanExec {
+    input: Arc<dyn ExecutionPlan>,
+    spec: Arc<WriteSpec>,
+    split: Arc<Split>,
+    report: Arc<Report>,
+}
+
+/// What EXPLAIN ANALYZE shows.
+#[derive(Debug)]
+pub struct Report {
+    set: ExecutionPlanMetricsSet,
+    pub decoded_pages: Count,
+    pub host_row_groups: Count,
+    pub read_time: Time,
+    pub decode_time: Time,
+    /// Why the host decoded what the device was to, each with the first file of its kind.
+    notes: Mutex<BTreeMap<String, String>>,
+}
+
+impl Report {
+    const MOST_NOTES: usize = 8;
+
+    fn new() -> Self {
+        let set = ExecutionPlanMetricsSet::new();
+        let metric = || MetricBuilder::new(&set).with_type(MetricType::Summary);
+        Self {
+            decoded_pages: metric().global_counter("decoded_pages"),
+            host_row_groups: metric().global_counter("host_row_groups"),
+            read_time: metric().subset_time("read_time", 0),
+            decode_time: metric().subset_time("decode_time", 0),
+            notes: Mutex::default(),
+            set,
+        }
+    }
+
+    pub fn note(&self, file: &PartitionedFile, reason: String) {
+        let mut notes = self.notes.lock();
+        if notes.len() < Self::MOST_NOTES {
+            notes
+                .entry(reason)
+                .or_insert_with(|| file.object_meta.location.to_string());
+        }
+    }
+}
+
+impl GpuScanExec {
+    fn new(input: &Arc<dyn ExecutionPlan>, spec: &Arc<WriteSpec>) -> Result<Self, String> {
+        Ok(Self {
+            split: Arc::new(Split::new(input, spec)?),
+            input: Arc::clone(input),
+            spec: Arc::clone(spec),
+            report: Arc::new(Report::new()),
+        })
+    }
+
+    /// Whether it was planned for this very write.
+    pub(in crate::plan) fn serves(&self, spec: &Arc<WriteSpec>) -> bool {
+        Arc::ptr_eq(&self.spec, spec)
+    }
+
+    pub(in crate::plan) fn inputs(
+        &self,
+        feeder: &Arc<Feeder>,
+        context: &Arc<TaskContext>,
+    ) -> Result<Vec<InputStream>> {
+        super::file::start(&self.split, &self.spec, &self.report, feeder, context)
+    }
+}
+
+impl DisplayAs for GpuScanExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let notes = self.report.notes.lock();
+        let lists: [(_, Vec<_>); 3] = [
+            (
+                "gpu_columns",
+                self.split
+                    .heavy
+                    .iter()
+                    .map(|column| column.name.clone())
+                    .collect(),
+            ),
+            (
+                "cpu_columns",
+                self.split
+                    .light
+                    .iter()
+                    .map(|(name, reason)| format!("{name} ({reason})"))
+                    .collect(),
+            ),
+            (
+                "cpu_in_files",
+                notes
+                    .iter()
+                    .map(|(reason, file)| format!("{file} ({reason})"))
+                    .collect(),
+            ),
+        ];
+        let lists = lists.iter().filter(|(_, items)| !items.is_empty());
+        let lists: Vec<_> = lists
+            .map(|(name, items)| format!("{name}=[{}]", items.join(", ")))
+            .collect();
+        match format {
+            DisplayFormatType::TreeRender => write!(f, "{}", lists.join("\n")),
+            _ => write!(f, "GpuScanExec: {}", lists.join(", ")),
+        }
+    }
+}
+
+impl ExecutionPlan for GpuScanExec {
+    fn name(&self) -> &str {
+        "GpuScanExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        self.input.properties()
+    }
+
+    fn maintains_input_order(&self) -> Vec<bool> {
+        vec![true]
+    }
+
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        vec![false]
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.input]
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        children: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let [input] = &children[..] else {
+            return internal_err!("GpuScanExec has one input");
+        };
+        Ok(Self::new(input, &self.spec)
+            .map_or_else(|_| Arc::clone(input), |scan| Arc::new(scan) as _))
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        self.input.execute(partition, context)
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.report.set.clone_inner())
+    }
+}

@@ -1,0 +1,215 @@
+//! Hands out the files, and joins each one's light and heavy columns by row number.
+
+use std::collections::VecDeque;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{RecordBatch, UInt32Array};
+use datafusion::arrow::compute::take;
+use datafusion::common::{DataFusionError, Result, exec_err, internal_err};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::parquet::DefaultParquetFileReaderFactory;
+use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetFileReaderFactory};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_optimizer::pruning::FilePruner;
+use datafusion::physical_plan::metrics::Count;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use parquet::arrow::async_reader::AsyncFileReader;
+
+use super::exec::Report;
+use super::heavy::{Columns, HeavyReader, Piece};
+use super::light::{self, batch_of, row_numbers};
+use super::split::Split;
+use crate::sink::{Feeder, Input, InputStream, WriteSpec};
+
+/// One run of a scan.
+pub struct Scan {
+    pub split: Arc<Split>,
+    pub spec: Arc<WriteSpec>,
+    pub report: Arc<Report>,
+    pub feeder: Arc<Feeder>,
+    pub context: Arc<TaskContext>,
+    pub readers: usize,
+    pub keeps_every_row: bool,
+    /// The stock scan without its files.
+    template: FileScanConfig,
+    factory: Arc<dyn ParquetFileReaderFactory>,
+    files: Mutex<VecDeque<PartitionedFile>>,
+}
+
+/// As many streams as the stock scan has partitions. Each takes the next file when it is free.
+pub fn start(
+    split: &Arc<Split>,
+    spec: &Arc<WriteSpec>,
+    report: &Arc<Report>,
+    feeder: &Arc<Feeder>,
+    context: &Arc<TaskContext>,
+) -> Result<Vec<InputStream>> {
+    let mut template = split.config.clone();
+    let groups = std::mem::take(&mut template.file_groups);
+    (template.output_ordering, template.output_partitioning) = (Vec::new(), None);
+    let store = context
+        .runtime_env()
+        .object_store(&template.object_store_url)?;
+    let factory = split.source.parquet_file_reader_factory().cloned();
+    let scan = Arc::new(Scan {
+        split: Arc::clone(split),
+        spec: Arc::clone(spec),
+        report: Arc::clone(report),
+        feeder: Arc::clone(feeder),
+        context: Arc::clone(context),
+        readers: groups.len(),
+        keeps_every_row: split.keeps_every_row(),
+        template,
+        factory: factory.unwrap_or_else(|| Arc::new(DefaultParquetFileReaderFactory::new(store))),
+        files: Mutex::new(
+            groups
+                .into_iter()
+                .flat_map(|group| group.into_inner())
+                .collect(),
+        ),
+    });
+    feeder.expect_pages();
+    let reader = |_| {
+        let (queue, scan) = (Arc::clone(&scan), Arc::clone(&scan));
+        let files = stream::iter(std::iter::from_fn(move || queue.files.lock().pop_front()));
+        files
+            .flat_map(move |file| read_file(Arc::clone(&scan), file))
+            .boxed()
+    };
+    Ok((0..scan.readers).map(reader).collect())
+}
+
+impl Scan {
+    pub fn reader_of(&self, file: &PartitionedFile) -> Result<Box<dyn AsyncFileReader>> {
+        let metrics = self.split.source.metrics();
+        Ok(self
+            .factory
+            .create_reader(0, file.clone(), file.metadata_size_hint, metrics)?)
+    }
+
+    /// Whether the stock scan will skip the file by its statistics, without a look at its footer.
+    fn is_pruned(&self, file: &PartitionedFile) -> bool {
+        let schema = self.split.source.table_schema().file_schema();
+        let pruner = |predicate| FilePruner::try_new(predicate, schema, file, Count::new());
+        let pruner = self.split.source.filter().and_then(pruner);
+        pruner.is_some_and(|mut pruner| pruner.should_prune().unwrap_or(false))
+    }
+}
+
+fn read_file(scan: Arc<Scan>, file: PartitionedFile) -> InputStream {
+    let store = scan
+        .template
+        .object_store_url
+        .as_str()
+        .trim_start_matches("file://");
+    let name = format!("{store}{}", file.object_meta.location);
+    let opened = stream::once(FileScan::open(scan, file));
+    let inputs = opened.map_ok(|file| {
+        stream::try_unfold(file, |mut file| async move {
+            Ok::<_, DataFusionError>(file.next().await?.map(|input| (input, file)))
+        })
+    });
+    // parquet asserts some of what a damaged file can contradict.
+    AssertUnwindSafe(inputs.try_flatten())
+        .catch_unwind()
+        .map(|input| input.unwrap_or_else(|_| exec_err!("the file is damaged")))
+        .map_err(move |error| error.context(format!("reading {name}")))
+        .boxed()
+}
+
+struct FileScan {
+    scan: Arc<Scan>,
+    light: SendableRecordBatchStream,
+    /// Light rows beyond the piece that their batch began in.
+    rest: Option<RecordBatch>,
+    heavy: Option<HeavyReader>,
+    piece: Option<Piece>,
+    next_row: u64,
+}
+
+impl FileScan {
+    async fn open(scan: Arc<Scan>, file: PartitionedFile) -> Result<Self> {
+        let heavy = match scan.is_pruned(&file) {
+            true => None,
+            false => Some(HeavyReader::open(&scan, file.clone()).await?),
+        };
+        let heavy = heavy.filter(|heavy| !heavy.columns.is_empty());
+        let left_out = heavy.as_ref().map_or(&[][..], |heavy| &heavy.columns);
+        let light = light::scan_of(&scan.split, &scan.template, file, left_out, &scan.context)?;
+        let light = light.open(0, Arc::clone(&scan.context))?;
+        Ok(Self {
+            scan,
+            light,
+            rest: None,
+            heavy,
+            piece: None,
+            next_row: 0,
+        })
+    }
+
+    async fn next_light(&mut self) -> Result<Option<RecordBatch>> {
+        if let Some(rest) = self.rest.take().filter(|rest| rest.num_rows() > 0) {
+            return Ok(Some(rest));
+        }
+        while let Some(batch) = self.light.try_next().await? {
+            let batch = light::apply(&self.scan.split.stages, batch)?;
+            if batch.num_rows() > 0 {
+                return Ok(Some(batch));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn next(&mut self) -> Result<Option<Input>> {
+        let Some(mut light) = self.next_light().await? else {
+            return Ok(None);
+        };
+        let Some(heavy) = &mut self.heavy else {
+            light.remove_column(light.num_columns() - 1);
+            return Ok(Some(light.into()));
+        };
+        let numbers = row_numbers(&light);
+        let first = numbers[0] as u64;
+        if first < self.next_row || !numbers.is_sorted_by(|one, next| one < next) {
+            return internal_err!("the scan gave rows out of their order");
+        }
+        // The last piece goes first, as the next may need its room.
+        let mut piece = match self
+            .piece
+            .take()
+            .filter(|piece| piece.rows.contains(&first))
+        {
+            Some(piece) => piece,
+            None => heavy.piece_with(first).await?,
+        };
+        let count = numbers.partition_point(|number| (*number as u64) < piece.rows.end);
+        let picks: Vec<_> = numbers[..count]
+            .iter()
+            .map(|number| (*number as u64 - piece.rows.start) as u32)
+            .collect();
+        self.next_row = numbers[count - 1] as u64 + 1;
+        self.rest = Some(light.slice(count, light.num_rows() - count));
+
+        let mut columns = light.slice(0, count).columns()[..light.num_columns() - 1].to_vec();
+        let mut resident = None;
+        match &mut piece.columns {
+            Columns::Device(all) => resident = Some(all.pick(picks)),
+            Columns::Host(all) => {
+                let (start, picks) = (picks[0] as usize, UInt32Array::from(picks));
+                for (column, values) in heavy.columns.iter().zip(all) {
+                    columns[column.input] = match self.next_row - first == count as u64 {
+                        true => values.slice(start, count),
+                        false => take(values, &picks, None)?,
+                    };
+                }
+            }
+        }
+        self.piece = Some(piece).filter(|piece| self.next_row < piece.rows.end);
+        Ok(Some(Input {
+            batch: batch_of(columns)?,
+            resident,
+        }))
+    }
+}

@@ -1,0 +1,318 @@
+//! Reads one file's heavy columns, for ever later rows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::FileSource;
+use datafusion::datasource::physical_plan::parquet::apply_file_schema_type_coercions;
+use futures::TryStreamExt;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelector};
+use parquet::arrow::async_reader::{AsyncFileReader, ParquetRecordBatchStream};
+use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
+use parquet::file::metadata::RowGroupMetaData;
+use tokio::runtime::Handle;
+
+use super::file::Scan;
+use super::split::Heavy;
+use crate::cuda::CudaError;
+use crate::engine::gpu::{GpuEngine, Resident};
+use crate::pages::{FileBytes, GroupReader, Shape, only_leaves};
+use crate::sink::{Profile, off_runtime};
+
+/// What each row of a unit takes for its weight, and in a window for its key id and place.
+const ROW_COST: usize = 16;
+
+/// The heavy columns of some rows, which are numbered from the start of the file.
+pub struct Piece {
+    pub rows: Range<u64>,
+    pub columns: Columns,
+}
+
+pub enum Columns {
+    Device(Resident),
+    Host(Vec<ArrayRef>),
+}
+
+/// A row group that is being read.
+struct Group {
+    rows: Range<u64>,
+    reader: Reader,
+}
+
+enum Reader {
+    Device(GroupReader, Arc<GpuEngine>),
+    /// With the number of the stream's next row.
+    Host(Box<ParquetRecordBatchStream<Box<dyn AsyncFileReader>>>, u64),
+}
+
+pub struct HeavyReader {
+    scan: Arc<Scan>,
+    file: PartitionedFile,
+    footer: ArrowReaderMetadata,
+    /// Where each row group ends.
+    ends: Vec<u64>,
+    /// Those that this file holds as the write wants them.
+    pub columns: Vec<Heavy>,
+    leaves: Vec<(usize, Arc<Shape>)>,
+    group: Option<Group>,
+}
+
+impl HeavyReader {
+    pub async fn open(scan: &Arc<Scan>, file: PartitionedFile) -> Result<Self> {
+        let mut options = ArrowReaderOptions::new();
+        if let Some(schema) = &file.arrow_schema {
+            options = options.with_schema(Arc::clone(schema));
+        }
+        let mut footer =
+            ArrowReaderMetadata::load_async(&mut scan.reader_of(&file)?, options).await?;
+        let table = scan.split.source.table_schema().file_schema();
+        if let Some(schema) = apply_file_schema_type_coercions(table, footer.schema()) {
+            let options = ArrowReaderOptions::new().with_schema(Arc::new(schema));
+            footer = ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options)?;
+        }
+
+        let (only_leaves, mut columns, mut leaves) =
+            (only_leaves(footer.parquet_schema()), Vec::new(), Vec::new());
+        for column in &scan.split.heavy {
+            let leaf_of = |(index, field): (usize, &Arc<_>)| {
+                let leaf = only_leaves[index].ok_or("it has several fields there")?;
+                let shape = Shape::of(
+                    &footer.parquet_schema().column(leaf),
+                    field,
+                    scan.spec.held.field(column.held),
+                )?;
+                Ok::<_, String>((leaf, Arc::new(shape)))
+            };
+            match footer
+                .schema()
+                .fields()
+                .find(&column.name)
+                .map_or(Err("it is missing there".into()), leaf_of)
+            {
+                Ok(leaf) => {
+                    columns.push(column.clone());
+                    leaves.push(leaf);
+                }
+                Err(reason) => scan
+                    .report
+                    .note(&file, format!("'{}': {reason}", column.name)),
+            }
+        }
+        // One that the scan gives once and the query twice must be left out for both, or neither.
+        let left_in = scan
+            .split
+            .heavy
+            .iter()
+            .filter(|one| !columns.iter().any(|other| other.input == one.input));
+        let left_in: Vec<_> = left_in.map(|column| column.scanned).collect();
+        let both = columns.into_iter().zip(leaves);
+        let (columns, leaves) = both
+            .filter(|(column, _)| !left_in.contains(&column.scanned))
+            .unzip();
+
+        let groups = footer.metadata().row_groups().iter();
+        let ends = groups.scan(0, |end: &mut u64, group| {
+            *end = end.saturating_add(group.num_rows().max(0) as u64);
+            Some(*end)
+        });
+        Ok(Self {
+            scan: Arc::clone(scan),
+            file,
+            ends: ends.collect(),
+            footer,
+            columns,
+            leaves,
+            group: None,
+        })
+    }
+
+    pub async fn piece_with(&mut self, row: u64) -> Result<Piece> {
+        let index = self.ends.partition_point(|end| *end <= row);
+        let mut group = match self.group.take().filter(|group| group.rows.contains(&row)) {
+            Some(group) => group,
+            None => self.open_group(index, row).await?,
+        };
+        loop {
+            let start = group.rows.start;
+            match group.reader {
+                Reader::Device(reader, engine) => {
+                    match self.decode(reader, &engine, row - start).await? {
+                        Ok((reader, rows, resident)) => {
+                            self.group = Some(Group {
+                                reader: Reader::Device(reader, engine),
+                                ..group
+                            });
+                            let rows = start + rows.start..start + rows.end;
+                            return Ok(Piece {
+                                rows,
+                                columns: Columns::Device(resident),
+                            });
+                        }
+                        Err(reason) => {
+                            self.scan.report.note(&self.file, reason);
+                            group.reader = self.host_reader(index, start, row)?;
+                        }
+                    }
+                }
+                Reader::Host(ref mut stream, ref mut next) => {
+                    let batch = stream.try_next().await?.ok_or_else(too_few_rows)?;
+                    let rows = *next..*next + batch.num_rows() as u64;
+                    *next = rows.end;
+                    if rows.contains(&row) {
+                        self.group = Some(group);
+                        return Ok(Piece {
+                            rows,
+                            columns: Columns::Host(self.columns_of(&batch)?),
+                        });
+                    }
+                }
+            }
+        }
+    }
+
+    async fn open_group(&mut self, index: usize, row: u64) -> Result<Group> {
+        let end = *self.ends.get(index).ok_or_else(too_few_rows)?;
+        let (scan, start) = (
+            &self.scan,
+            index.checked_sub(1).map_or(0, |before| self.ends[before]),
+        );
+        let (weight, profile) = self.estimate(self.footer.metadata().row_group(index));
+        // Only a filter can make a large input small.
+        let weight = if scan.keeps_every_row {
+            u64::MAX
+        } else {
+            weight
+        };
+        let mut reader = None;
+        if let Some(engine) = scan.feeder.device_for(weight, profile).await? {
+            let bytes = FileBytes::new(scan.reader_of(&self.file)?, Handle::current());
+            let (footer, leaves) = (Arc::clone(self.footer.metadata()), self.leaves.clone());
+            let (cost, time) = (
+                engine
+                    .pages
+                    .unit_cost(scan.readers, scan.feeder.page_budget()),
+                scan.report.read_time.clone(),
+            );
+            let open = move || {
+                let _timer = time.timer();
+                Ok(GroupReader::open(
+                    &bytes,
+                    (&footer, index),
+                    &leaves,
+                    row - start..end - start,
+                    cost,
+                ))
+            };
+            match off_runtime(open).await? {
+                Ok(pages) => reader = Some(Reader::Device(pages, engine)),
+                Err(error) => scan.report.note(&self.file, error.to_string()),
+            }
+        }
+        let reader = reader.map_or_else(|| self.host_reader(index, start, row), Ok)?;
+        Ok(Group {
+            rows: start..end,
+            reader,
+        })
+    }
+
+    fn estimate(&self, group: &RowGroupMetaData) -> (u64, Profile) {
+        let weight_of = |(leaf, shape): &(usize, Arc<Shape>)| {
+            let chunk = group.column(*leaf);
+            let plain = chunk.num_values() as f64 * shape.plain_size as f64;
+            plain.max(chunk.uncompressed_size() as f64).max(1.0)
+        };
+        let weights: Vec<_> = self.leaves.iter().map(weight_of).collect();
+        let stored = self
+            .leaves
+            .iter()
+            .map(|(leaf, _)| group.column(*leaf).compressed_size() as f64);
+        (
+            weights.iter().sum::<f64>() as u64,
+            Profile::of_sizes(&weights, stored.sum()),
+        )
+    }
+
+    /// Decodes the unit at `row` of the row group, or says why the device cannot.
+    async fn decode(
+        &mut self,
+        mut reader: GroupReader,
+        engine: &Arc<GpuEngine>,
+        row: u64,
+    ) -> Result<Result<(GroupReader, Range<u64>, Resident), String>> {
+        let report = Arc::clone(&self.scan.report);
+        let read = move || {
+            let _timer = report.read_time.timer();
+            Ok(reader.unit_at(row, ROW_COST).map(|unit| (reader, unit)))
+        };
+        let (reader, unit) = match off_runtime(read).await? {
+            Ok(read) => read,
+            Err(error) => return Ok(Err(error.to_string())),
+        };
+        let _charge = self.scan.feeder.charge(unit.host_size());
+        let Some(room) = engine.pages.reserve(&unit).await else {
+            return Ok(Err("its pages are too large for gpu.memory_limit".into()));
+        };
+        let (engine, report, rows) = (
+            Arc::clone(engine),
+            Arc::clone(&self.scan.report),
+            unit.rows.clone(),
+        );
+        let held: Vec<_> = self.columns.iter().map(|column| column.held).collect();
+        let decode = move || {
+            let _timer = report.decode_time.timer();
+            match engine.decode(&unit, &held, room) {
+                Ok(Some(resident)) => {
+                    report
+                        .decoded_pages
+                        .add(unit.columns.iter().map(|column| column.pages.len()).sum());
+                    Ok(Ok(resident))
+                }
+                Ok(None) => Ok(Err("an index or the size of a list is out of range".into())),
+                Err(error @ CudaError::OutOfMemory { .. }) => Ok(Err(error.to_string())),
+                Err(error) => Err(error.into()),
+            }
+        };
+        Ok(self
+            .scan
+            .feeder
+            .blocking(decode)
+            .await?
+            .map(|resident| (reader, rows, resident)))
+    }
+
+    /// Reads the row group that begins at `start`, from `row` on.
+    fn host_reader(&self, group: usize, start: u64, row: u64) -> Result<Reader> {
+        self.scan.report.host_row_groups.add(1);
+        let leaves = self.leaves.iter().map(|(leaf, _)| *leaf);
+        let wanted = [
+            RowSelector::skip((row - start) as usize),
+            RowSelector::select((self.ends[group] - row) as usize),
+        ];
+        let stream = ParquetRecordBatchStreamBuilder::new_with_metadata(
+            self.scan.reader_of(&self.file)?,
+            self.footer.clone(),
+        )
+        .with_projection(ProjectionMask::leaves(self.footer.parquet_schema(), leaves))
+        .with_row_groups(vec![group])
+        .with_row_selection(wanted.to_vec().into())
+        .with_batch_size(self.scan.context.session_config().batch_size())
+        .build()?;
+        Ok(Reader::Host(Box::new(stream), row))
+    }
+
+    fn columns_of(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        let column = |column: &Heavy| {
+            Ok(Arc::clone(
+                batch.column(batch.schema_ref().index_of(&column.name)?),
+            ))
+        };
+        self.columns.iter().map(column).collect()
+    }
+}
+
+fn too_few_rows() -> DataFusionError {
+    exec_datafusion_err!("its columns differ in their number of rows")
+}

@@ -1,0 +1,19 @@
+//! Feeds a write from Parquet files whose pages are decoded on the device.
+//!
+//! ```text
+//! split   which columns reach the files untouched: the heavy ones
+//! light   DataFusion scans, filters and computes the others, and numbers the rows that are left
+//! heavy   pages that hold those rows go to the device
+//! file    the two meet again by row number
+//! ```
+//!
+//! All pruning, hive columns and schema adapting are thus DataFusion's own. Pages that the device
+//! cannot take, for whatever reason, are read by parquet's decoder, which also judges the damaged.
+
+mod exec;
+mod file;
+mod heavy;
+mod light;
+mod split;
+
+pub use exec::{GpuScanExec, ScanOnGpu};

@@ -1,0 +1,223 @@
+//! Finds the columns that go from a Parquet scan to the written files untouched.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::common::human_readable_size;
+use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
+
+use crate::options::Engine;
+use crate::pages::{has_same_values, is_decodable};
+use crate::sink::WriteSpec;
+
+/// What an operator between the scan and the write does to each batch.
+#[derive(Debug)]
+pub enum Stage {
+    Filter(Arc<dyn PhysicalExpr>),
+    Project(Vec<Arc<dyn PhysicalExpr>>),
+}
+
+/// A column that nothing looks at on its way.
+#[derive(Clone, Debug)]
+pub struct Heavy {
+    /// In the files that are read.
+    pub name: String,
+    /// Its place in the scan's output, the write's input, and the rows that windows hold.
+    pub scanned: usize,
+    pub input: usize,
+    pub held: usize,
+}
+
+#[derive(Debug)]
+pub struct Split {
+    pub config: FileScanConfig,
+    pub source: ParquetSource,
+    /// From the scan upwards.
+    pub stages: Vec<Stage>,
+    pub heavy: Vec<Heavy>,
+    /// The other written columns, each with what keeps it on the host.
+    pub light: Vec<(String, &'static str)>,
+}
+
+fn as_parquet_scan(plan: &dyn ExecutionPlan) -> Option<(&FileScanConfig, &ParquetSource)> {
+    plan.downcast_ref::<DataSourceExec>()?
+        .downcast_to_file_source()
+}
+
+pub fn reads_parquet(plan: &Arc<dyn ExecutionPlan>) -> bool {
+    as_parquet_scan(&**plan).is_some() || plan.children().into_iter().any(reads_parquet)
+}
+
+impl Split {
+    /// An error says why the stock scan stays.
+    pub fn new(mut plan: &Arc<dyn ExecutionPlan>, spec: &WriteSpec) -> Result<Self, String> {
+        let (output, mut stages) = (plan.schema(), Vec::new());
+        let (config, source) = loop {
+            if plan.fetch().is_some() {
+                return Err("the query has a LIMIT".into());
+            } else if let Some(scan) = as_parquet_scan(&**plan) {
+                break scan;
+            } else if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
+                let columns = projection
+                    .expr()
+                    .iter()
+                    .map(|column| Arc::clone(&column.expr));
+                stages.push(Stage::Project(columns.collect()));
+            } else if let Some(filter) = plan.downcast_ref::<FilterExec>() {
+                let schema = filter.input().schema();
+                let column =
+                    |index: &usize| Arc::new(Column::new(schema.field(*index).name(), *index)) as _;
+                let kept = filter.projection().as_ref();
+                stages.extend(kept.map(|kept| Stage::Project(kept.iter().map(column).collect())));
+                stages.push(Stage::Filter(Arc::clone(filter.predicate())));
+            } else if !only_schedules(plan) {
+                return Err(format!(
+                    "{} stands between the scan and the write",
+                    plan.name()
+                ));
+            }
+            plan = plan.children()[0];
+        };
+        stages.reverse();
+        check_scan(config, source, spec)?;
+
+        let (origins, mut looked_at) = trace(source, &stages);
+        let by_sink = spec.sort.iter().flat_map(|key| columns_of(&key.expr));
+        let by_sink = by_sink.chain(spec.key_columns.iter().copied());
+        looked_at.extend(by_sink.filter_map(|input| Some(origins[input]?.in_table)));
+
+        let (mut heavy, mut light) = (Vec::new(), Vec::new());
+        let table = source.table_schema().file_schema();
+        for (held, (input, field)) in spec.file_columns.iter().zip(spec.held.fields()).enumerate() {
+            let fits = has_same_values(output.field(*input).data_type(), field.data_type());
+            let reason = match origins[*input] {
+                None => "computed",
+                Some(origin) if origin.in_table >= table.fields().len() => "not in the files",
+                Some(origin) if looked_at.contains(&origin.in_table) => "in an expression or a key",
+                Some(_) if !fits || !is_decodable(field.data_type()) => {
+                    "no kernel decodes its type"
+                }
+                Some(Origin { in_table, scanned }) => {
+                    let name = table.field(in_table).name().clone();
+                    heavy.push(Heavy {
+                        name,
+                        scanned,
+                        input: *input,
+                        held,
+                    });
+                    continue;
+                }
+            };
+            light.push((field.name().clone(), reason));
+        }
+        if let ([], [(name, reason), ..]) = (&heavy[..], &light[..]) {
+            return Err(format!("every column needs the host; '{name}': {reason}"));
+        }
+        let (config, source) = (config.clone(), source.clone());
+        Ok(Self {
+            config,
+            source,
+            stages,
+            heavy,
+            light,
+        })
+    }
+
+    /// Whether every row of every file is written.
+    pub fn keeps_every_row(&self) -> bool {
+        self.source.filter().is_none()
+            && !self
+                .stages
+                .iter()
+                .any(|stage| matches!(stage, Stage::Filter(_)))
+    }
+}
+
+fn only_schedules(plan: &Arc<dyn ExecutionPlan>) -> bool {
+    let deals_out = matches!(plan.output_partitioning(), Partitioning::RoundRobinBatch(_));
+    plan.is::<CooperativeExec>() || plan.is::<RepartitionExec>() && deals_out
+}
+
+fn check_scan(
+    config: &FileScanConfig,
+    source: &ParquetSource,
+    spec: &WriteSpec,
+) -> Result<(), String> {
+    let crypto = &source.table_parquet_options().crypto;
+    let files = config.file_groups.iter().flat_map(|group| group.iter());
+    let size: u64 = files.map(|file| file.effective_size()).sum();
+    let least = spec.options.min_input_size;
+    if config.expr_adapter_factory.is_some() {
+        Err("the table adapts its files in a way of its own".into())
+    } else if crypto.file_decryption.is_some() || crypto.factory_id.is_some() {
+        Err("the files are encrypted".into())
+    } else if spec.options.engine == Engine::Auto && size < least as u64 {
+        Err(format!(
+            "the files have under {}",
+            human_readable_size(least)
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Origin {
+    in_table: usize,
+    scanned: usize,
+}
+
+fn columns_of(expr: &Arc<dyn PhysicalExpr>) -> impl Iterator<Item = usize> + use<> {
+    collect_columns(expr)
+        .into_iter()
+        .map(|column| column.index())
+}
+
+/// Where each of the last stage's columns comes from unchanged, and the table's columns that any
+/// expression looks at.
+fn trace(source: &ParquetSource, stages: &[Stage]) -> (Vec<Option<Origin>>, BTreeSet<usize>) {
+    let mut looked_at = BTreeSet::from_iter(source.filter().iter().flat_map(columns_of));
+    let mut origins = Vec::new();
+    for (scanned, column) in source
+        .projection()
+        .into_iter()
+        .flat_map(|all| all.iter())
+        .enumerate()
+    {
+        let plain = column.expr.downcast_ref::<Column>();
+        origins.push(plain.map(|plain| Origin {
+            in_table: plain.index(),
+            scanned,
+        }));
+        if plain.is_none() {
+            looked_at.extend(columns_of(&column.expr));
+        }
+    }
+    for stage in stages {
+        let mut look_at = |expr| {
+            looked_at.extend(columns_of(expr).filter_map(|column| Some(origins[column]?.in_table)));
+        };
+        match stage {
+            Stage::Filter(predicate) => look_at(predicate),
+            Stage::Project(columns) => {
+                let plain =
+                    |expr: &Arc<dyn PhysicalExpr>| expr.downcast_ref::<Column>().map(Column::index);
+                columns
+                    .iter()
+                    .filter(|expr| plain(expr).is_none())
+                    .for_each(look_at);
+                origins = columns.iter().map(|expr| origins[plain(expr)?]).collect();
+            }
+        }
+    }
+    (origins, looked_at)
+}
