@@ -238,6 +238,8 @@ options! {
     memory_limit: Option<usize> = None, Optional(SIZE);
     /// Under auto, an input of fewer bytes than this stays on the CPU.
     min_input_size: usize = 64 << 20, SIZE;
+    /// Whether the GPU also decodes the Parquet files that a write reads.
+    scan: bool = true, FLAG;
     /// The most bytes in a file, as stored and with its footer.
     max_file_size: usize = 1 << 30, SIZE;
     /// The most rows in a file.

@@ -1,5 +1,6 @@
 //! The seam with DataFusion: finds Parquet writes in a plan, and runs them on the sink.
 
+mod culprit;
 mod exec;
 mod ordering;
 mod planner;
@@ -49,7 +50,7 @@ impl GpuSinkExt for SessionStateBuilder {
             .iter_mut()
             .flat_map(|factories| factories.values_mut())
         {
-            *factory = Arc::new(takeover::NoTableOptions(Arc::clone(factory)));
+            *factory = Arc::new(takeover::TableFactory(Arc::clone(factory)));
         }
         let inner = self.query_planner().take();
         self.with_physical_optimizer_rule(Arc::new(scan::ScanOnGpu))

@@ -20,6 +20,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionContext;
 use tokio::runtime::Handle;
 
+use super::culprit::{scanned_locations, with_file_name};
 use super::takeover::{CopyFormat, InsertTarget};
 use crate::options::{Engine, GpuOptions};
 use crate::sink::{Destination, off_runtime};
@@ -43,13 +44,17 @@ impl QueryPlanner for GpuQueryPlanner {
             // The query may read the target, and its scan lists the files as it is planned.
             in_store(&destination, session.runtime_env(), store::settle).await?;
         }
-        match &self.inner {
+        let planned = match &self.inner {
             Some(inner) => inner.create_physical_plan(&plan, session).await,
             None => {
                 DefaultPhysicalPlanner::default()
                     .create_physical_plan(&plan, session)
                     .await
             }
+        };
+        match planned {
+            Err(error) => Err(with_file_name(error, &scanned_locations(&plan), session).await),
+            planned => planned,
         }
     }
 }

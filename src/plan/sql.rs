@@ -6,14 +6,17 @@
 use std::mem;
 use std::sync::Arc;
 
-use datafusion::common::{DFSchema, Result, plan_datafusion_err};
+use datafusion::common::{DFSchema, DataFusionError, Result, plan_datafusion_err};
 use datafusion::config::SqlParserOptions;
+use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::prelude::{DataFrame, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::planner::IdentNormalizer;
 use datafusion::sql::sqlparser::dialect::dialect_from_str;
 use datafusion::sql::sqlparser::parser::Parser;
+
+use super::culprit::with_file_name;
 
 /// [`SessionContext::sql`], with the names in `PARTITIONED BY` read as any other SQL identifier.
 ///
@@ -42,9 +45,35 @@ pub async fn sql(ctx: &SessionContext, text: &str) -> Result<DataFrame> {
     let options = &state.config_options().sql_parser;
     let mut statement = state.sql_to_statement(text, &options.dialect)?;
     let keys = PartitionedBy::take(&mut statement);
-    let mut plan = state.statement_to_plan(statement).await?;
+    let mut plan = match state.statement_to_plan(statement.clone()).await {
+        Ok(plan) => plan,
+        Err(error) => return Err(name_damaged_file(ctx, &statement, error).await),
+    };
     keys.resolve(&mut plan, options)?;
     ctx.execute_logical_plan(plan).await
+}
+
+/// Adds a file's name to the error of a statement that reads `FROM 'a path'`, if a footer there is
+/// the cause. [`sql`] does this itself.
+pub async fn name_damaged_file(
+    ctx: &SessionContext,
+    statement: &Statement,
+    error: DataFusionError,
+) -> DataFusionError {
+    let state = ctx.state();
+    let tables = state
+        .resolve_table_references(statement)
+        .unwrap_or_default();
+    let paths = tables
+        .iter()
+        .map(|table| table.table())
+        .filter(|name| name.contains('/'));
+    with_file_name(
+        error,
+        &Vec::from_iter(paths.flat_map(ListingTableUrl::parse)),
+        &state,
+    )
+    .await
 }
 
 /// The keys of a `COPY` as they were typed: the two steps of [`sql`], for a front end that plans

@@ -15,7 +15,7 @@ use datafusion::datasource::TableType;
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::file_format::{FileFormat, FileFormatFactory};
-use datafusion::datasource::listing::ListingTable;
+use datafusion::datasource::listing::{ListingTable, ListingTableUrl};
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSinkConfig, FileSource};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::logical_expr::dml::InsertOp;
@@ -25,6 +25,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use object_store::{ObjectMeta, ObjectStore};
 
 use super::GpuWriteExec;
+use super::culprit::with_file_name;
 use super::sink::destination_of;
 use crate::options::GpuOptions;
 use crate::sink::Destination;
@@ -189,22 +190,27 @@ impl TableProvider for InsertTarget {
     }
 }
 
-/// A table would accept `gpu.*` options and forget them, so they are refused.
+/// Refuses `gpu.*` options, which a table would accept and forget, and names a damaged file.
 #[derive(Debug)]
-pub struct NoTableOptions(pub Arc<dyn TableProviderFactory>);
+pub struct TableFactory(pub Arc<dyn TableProviderFactory>);
 
 #[async_trait]
-impl TableProviderFactory for NoTableOptions {
+impl TableProviderFactory for TableFactory {
     async fn create(
         &self,
         state: &dyn Session,
         command: &CreateExternalTable,
     ) -> Result<Arc<dyn TableProvider>> {
-        match command.options.keys().find(|name| name.starts_with("gpu.")) {
-            Some(name) => {
-                plan_err!("{name} is not an option of a table; SET it, or give it to COPY")
+        if let Some(name) = command.options.keys().find(|name| name.starts_with("gpu.")) {
+            return plan_err!("{name} is not an option of a table; SET it, or give it to COPY");
+        }
+        match self.0.create(state, command).await {
+            Err(error) => {
+                let locations =
+                    Vec::from_iter(command.locations.iter().flat_map(ListingTableUrl::parse));
+                Err(with_file_name(error, &locations, state).await)
             }
-            None => self.0.create(state, command).await,
+            created => created,
         }
     }
 }

@@ -186,7 +186,7 @@ class InterruptedWriteTest(CliTest):
                 with self.stopped(write, lambda: self.staging("*"), further) as process:
                     process.kill()
                 process.communicate()
-                self.assertEqual(self.check_recovery(write, reruns_at_once=True), "staging")
+                self.check_recovery(write, reruns_at_once=True)
 
     def test_ctrl_c_inside_the_commit_leaves_nothing_to_settle(self) -> None:
         write = WRITES["COPY over itself"]

@@ -17,6 +17,7 @@ use futures::{Stream, StreamExt};
 
 use crate::emulator::{EMULATE, emulator};
 use crate::generate::Generator;
+use crate::scan::{self, save};
 use crate::support::*;
 
 struct OneShot(
@@ -328,4 +329,42 @@ async fn every_failed_allocation_or_launch_leaves_the_old_dataset_or_the_new() {
             assert!(sweep("allocations_left", mode).await.1 > 20);
         }
     }
+}
+
+#[tokio::test]
+async fn a_scan_survives_each_failed_allocation_and_cleans_up_after_each_failed_launch() {
+    if !is_own_process(&[(EMULATE, "1"), ("GPU_SINK_EXACT_ALLOCATIONS", "1")]) {
+        return;
+    }
+    set("devices", 10_000);
+    let input = tempfile::tempdir().unwrap();
+    let batch = keyed(2, [Generator::new(0).embeddings(8, 3)]);
+    save(&input.path().join("a.parquet"), &batch, Default::default());
+    let (mut devices, mut on_host) = (0.., 0);
+    for countdown in ["allocations_left", "launches_left"] {
+        // The scan's calls are a write's first.
+        for (call, device) in (0..25).zip(&mut devices) {
+            let (session, copy) = (
+                scan::session("gpu"),
+                copy_sql("t", &format!("'gpu.devices' '{device}'")),
+            );
+            set("failure", 0);
+            set(countdown, call);
+            let outcome = scan::scan(&session, input.path(), &[scan::TABLE, &copy]).await;
+            assert!(get(countdown) < 0);
+            assert_eq!(
+                (outcome.is_ok(), get("allocated")),
+                (countdown == "allocations_left", 0),
+                "{countdown} {call}"
+            );
+            match outcome {
+                Ok(scanned) => {
+                    on_host += scanned.host_row_groups;
+                    session.assert_holds(std::slice::from_ref(&batch));
+                }
+                Err(_) => assert_eq!(session.entries(), [""; 0]),
+            }
+        }
+    }
+    assert!(on_host > 5);
 }

@@ -9,7 +9,8 @@ use datafusion::arrow::array::{ArrayRef, ListArray, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Int32Type};
 use datafusion::common::Result;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::physical_plan::{collect, displayable};
+use datafusion::physical_plan::collect;
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::prelude::SessionConfig;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, Encoding};
@@ -17,7 +18,9 @@ use parquet::column::page::{CompressedPage, Page, PageWriter};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::data_type::Int32Type as ParquetInt32;
 use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder, WriterVersion};
+use parquet::file::properties::{
+    EnabledStatistics, WriterProperties, WriterPropertiesBuilder, WriterVersion,
+};
 use parquet::file::writer::{SerializedFileWriter, SerializedPageWriter, TrackedWrite};
 use parquet::schema::parser::parse_message_type;
 use rand::Rng;
@@ -67,14 +70,8 @@ pub async fn scan(session: &Session, input: &Path, statements: &[&str]) -> Resul
     let plan = frame.create_physical_plan().await?;
     collect(Arc::clone(&plan), session.ctx.task_ctx()).await?;
     let metrics = plan.children()[0].metrics().unwrap_or_default();
-    let shown = datafusion::physical_plan::display::DisplayableExecutionPlan::with_metrics(&*plan);
-    assert!(
-        session.engine != "cpu"
-            || !displayable(&*plan)
-                .indent(true)
-                .to_string()
-                .contains("GpuScanExec")
-    );
+    let shown = DisplayableExecutionPlan::with_metrics(&*plan);
+
     Ok(Scanned {
         decoded_pages: metric(&metrics, "decoded_pages"),
         host_row_groups: metric(&metrics, "host_row_groups"),
@@ -87,7 +84,8 @@ pub const TABLE: &str = "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '$IN
 /// Checks that the GPU engine writes what the CPU engine does from the stock scan.
 pub async fn compare(input: &Path, statements: &[&str]) -> Scanned {
     let (stock, ours) = (session("cpu"), session("gpu"));
-    scan(&stock, input, statements).await.unwrap();
+    let plan = scan(&stock, input, statements).await.unwrap().plan;
+    assert!(!plan.contains("GpuScanExec"), "{plan}");
     let scanned = scan(&ours, input, statements).await.unwrap();
     let (expected, found) = (stock.rows(), ours.rows());
     assert!(!expected.is_empty() && found.keys().eq(expected.keys()));
@@ -374,8 +372,15 @@ async fn pages_too_large_for_the_budget_are_decoded_on_the_host() {
 fn save_with_split_rows(path: &Path, lengths: &[usize], per_page: usize) {
     let schema = "message m { required int32 k; repeated int32 c0; }";
     let schema = Arc::new(parse_message_type(schema).unwrap());
-    let mut file =
-        SerializedFileWriter::new(File::create(path).unwrap(), schema, Default::default()).unwrap();
+    let properties = WriterProperties::builder()
+        .set_offset_index_disabled(true)
+        .set_statistics_enabled(EnabledStatistics::None);
+    let mut file = SerializedFileWriter::new(
+        File::create(path).unwrap(),
+        schema,
+        properties.build().into(),
+    )
+    .unwrap();
     let list = file.schema_descr().column(1);
     let mut group = file.next_row_group().unwrap();
     let mut keys = group.next_column().unwrap().unwrap();

@@ -134,6 +134,11 @@ async fn other_plans_keep_the_stock_scan_and_say_why() {
             "AggregateExec stands between the scan and the write",
         ),
         (
+            "SELECT day AS k, vector FROM t",
+            "'gpu.scan' 'off'",
+            "gpu.scan is off",
+        ),
+        (
             "SELECT day AS k, id + 1 AS n FROM t",
             "",
             "every column needs the host; 'n': computed",
@@ -230,6 +235,7 @@ async fn many_readers_share_files_that_are_split_by_range_in_an_object_store() {
     }
     let config = SessionConfig::new()
         .with_target_partitions(5)
+        .with_batch_size(1000)
         .with_repartition_file_min_size(1);
     let copy = copy_sql(
         "(SELECT id % 3 AS k, * FROM t ORDER BY id)",
@@ -258,9 +264,14 @@ async fn a_filter_that_leaves_little_keeps_the_write_off_the_gpu() {
     let input = input();
     let copy = copy_sql(
         "(SELECT day AS k, vector FROM t WHERE id = 4321)",
-        "'gpu.engine' 'auto', 'gpu.min_input_size' '200KiB'",
+        "'gpu.min_input_size' '200KiB'",
     );
-    let scanned = compare(input.path(), &[TABLE, &copy]).await;
+    let ours = session("auto");
+    let scanned = scan(&ours, input.path(), &[TABLE, &copy]).await.unwrap();
+    assert_eq!(
+        ours.rows()["k=1"].column(0),
+        &rows(ROWS).column(3).slice(4321 - ROWS as usize, 1)
+    );
     assert_eq!((scanned.decoded_pages, scanned.host_row_groups), (0, 1));
     assert_shows(&scanned.plan, &["gpu_pages=0"]);
 }

@@ -16,7 +16,7 @@ use datafusion_cli::command::{Command, OutputFormat};
 use datafusion_cli::exec::exec_from_commands;
 use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreRegistry;
 use datafusion_cli::print_options::PrintOptions;
-use datafusion_gpu_sink::{PartitionedBy, ProgressListener};
+use datafusion_gpu_sink::{PartitionedBy, ProgressListener, name_damaged_file};
 use object_store::ObjectStore;
 use url::Url;
 
@@ -113,7 +113,8 @@ impl Shell {
             .guard(exec_from_commands(&ctx, vec![text], &self.print))
             .await
         {
-            Ok(outcome) => Ok(outcome?),
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(error)) => Err(name_damaged_file(&self.ctx, &statement, error).await.into()),
             Err(signal) => {
                 // A write that runs on a task, as under EXPLAIN ANALYZE, cleans up after the
                 // statement is gone, and needs the runtime for it. It lets go of the listener last.

@@ -21,6 +21,7 @@ use super::exec::Report;
 use super::heavy::{Columns, HeavyReader, Piece};
 use super::light::{self, batch_of, row_numbers};
 use super::split::Split;
+use crate::plan::culprit::{READING, file_name};
 use crate::sink::{Feeder, Input, InputStream, WriteSpec};
 
 /// One run of a scan.
@@ -99,12 +100,7 @@ impl Scan {
 }
 
 fn read_file(scan: Arc<Scan>, file: PartitionedFile) -> InputStream {
-    let store = scan
-        .template
-        .object_store_url
-        .as_str()
-        .trim_start_matches("file://");
-    let name = format!("{store}{}", file.object_meta.location);
+    let name = file_name(&scan.template.object_store_url, &file.object_meta);
     let opened = stream::once(FileScan::open(scan, file));
     let inputs = opened.map_ok(|file| {
         stream::try_unfold(file, |mut file| async move {
@@ -115,7 +111,7 @@ fn read_file(scan: Arc<Scan>, file: PartitionedFile) -> InputStream {
     AssertUnwindSafe(inputs.try_flatten())
         .catch_unwind()
         .map(|input| input.unwrap_or_else(|_| exec_err!("the file is damaged")))
-        .map_err(move |error| error.context(format!("reading {name}")))
+        .map_err(move |error| error.context(format!("{READING}{name}")))
         .boxed()
 }
 

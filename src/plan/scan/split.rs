@@ -156,7 +156,9 @@ fn check_scan(
     let files = config.file_groups.iter().flat_map(|group| group.iter());
     let size: u64 = files.map(|file| file.effective_size()).sum();
     let least = spec.options.min_input_size;
-    if config.expr_adapter_factory.is_some() {
+    if !spec.options.scan {
+        Err("gpu.scan is off".into())
+    } else if config.expr_adapter_factory.is_some() {
         Err("the table adapts its files in a way of its own".into())
     } else if crypto.file_decryption.is_some() || crypto.factory_id.is_some() {
         Err("the files are encrypted".into())
