@@ -7,7 +7,7 @@ KERNEL(weigh_leaf, WeighLeafArgs) {
   // The items that the row spans at the node reached so far.
   u32 first = args.steps[0].arrays->first_row + row, end = first + 1;
   u64 weight = args.weights[row];
-  for (u32 s = 0; s + 1 < args.step_count; s++) {
+  for (u32 s = 0; s + 1 < args.step_count && first < end; s++) {
     const Step& step = args.steps[s];
     const Array& array = *step.arrays;
     if (step.kind == STEP_FIXED_LIST && array.is_unpacked) {
@@ -23,8 +23,15 @@ KERNEL(weigh_leaf, WeighLeafArgs) {
   }
   weight += u64(end - first) * args.value_weight;
   if (args.source.read == READ_STRING || args.source.read == READ_VIEW) {
-    for (u32 i = first; i < end; i++)
-      if (is_valid(*args.source.arrays, i)) weight += string_at(args.source, {0, i, 1, 0, 0}).size;
+    const Step& above = args.steps[args.step_count > 1 ? args.step_count - 2 : 0];
+    for (u32 i = first; i < end; i++) {
+      u32 value = i;
+      if (above.kind == STEP_DICTIONARY) {
+        if (!is_valid(*above.arrays, i)) continue;
+        value = load_unsigned(above.arrays->values + u64(i) * above.size, above.size);
+      }
+      if (is_valid(*args.source.arrays, value)) weight += string_at(args.source, {0, value, 1, 0, 0}).size;
+    }
   }
   args.weights[row] = Least()(weight, u64(~0u));
 }

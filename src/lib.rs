@@ -26,10 +26,13 @@
 // know nothing above themselves. `sink` tells the whole way of a row.
 #![warn(missing_docs)]
 
+#[cfg(feature = "cloud")]
+mod cloud;
 mod cuda;
 mod decode;
 mod engine;
 mod format;
+mod frame;
 mod memory;
 mod metrics;
 mod options;
@@ -40,7 +43,10 @@ mod store;
 #[cfg(test)]
 mod test_gpu;
 
+#[cfg(feature = "cloud")]
+pub use cloud::CloudStores;
 pub use cuda::{CudaError, DeviceInfo, find_devices};
+pub use frame::{ArrowDeviceArray, Frame, Owner, Place, RawTensor, dlpack};
 pub use metrics::{Progress, ProgressListener};
 pub use options::{Engine, FloatEncoding, GpuOptions};
 pub use plan::sql::*;

@@ -206,6 +206,8 @@ macro_rules! options {
         }
 
         impl GpuOptions {
+            pub(crate) const NAMES: &[&str] = &[$(stringify!($name)),*];
+
             /// Sets an option from text, by its name with or without `gpu.`.
             pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
                 match bare_name(name).as_str() {
@@ -276,7 +278,16 @@ fn parse<T>(name: &str, value: &str, syntax: &impl Syntax<T>) -> Result<T> {
     })
 }
 
+pub(crate) fn parse_flag(name: &str, value: &str) -> Result<bool> {
+    FLAG.parse(value.trim())
+        .ok_or_else(|| config_datafusion_err!("{name} cannot be '{value}': it takes true or false"))
+}
+
 impl GpuOptions {
+    pub(crate) fn has(name: &str) -> bool {
+        Self::NAMES.contains(&bare_name(name).as_str())
+    }
+
     /// Holds values assigned in Rust to the rules for values that are typed.
     pub(crate) fn validate(&self) -> Result<()> {
         let mut parsed = Self::default();

@@ -55,7 +55,7 @@ pub fn find_devices() -> Result<Vec<DeviceInfo>> {
     Ok(usable)
 }
 
-fn count_devices() -> Result<usize> {
+pub(super) fn count_devices() -> Result<usize> {
     static COUNT: OnceLock<Result<usize>> = OnceLock::new();
     // SAFETY: cudarc panics on a missing library or symbol, so the library and then its version
     // are checked before any other call. The pointers are to locals.
@@ -202,8 +202,26 @@ impl Device {
     /// Makes a driver call in this context, and leaves the thread's own context as it was.
     /// Any failure but a lack of memory marks the device lost: most such errors are sticky.
     pub(super) fn call(&self, name: &'static str, call: impl FnOnce() -> CUresult) -> Result<()> {
+        let status = self.in_context(call);
+        check(name, status).inspect_err(|error| {
+            if status != CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+                self.lost.get_or_init(|| error.clone());
+            }
+        })
+    }
+
+    /// As `call`, for a handle that a user gave: its failure says nothing of the device.
+    pub(super) fn try_call(
+        &self,
+        name: &'static str,
+        call: impl FnOnce() -> CUresult,
+    ) -> Result<()> {
+        check(name, self.in_context(call))
+    }
+
+    fn in_context(&self, call: impl FnOnce() -> CUresult) -> CUresult {
         // SAFETY: the context is retained for good, and a pop follows only a push that worked.
-        let status = unsafe {
+        unsafe {
             match sys::cuCtxPushCurrent_v2(self.context) {
                 CUresult::CUDA_SUCCESS => {
                     let status = call();
@@ -212,12 +230,7 @@ impl Device {
                 }
                 failure => failure,
             }
-        };
-        check(name, status).inspect_err(|error| {
-            if status != CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-                self.lost.get_or_init(|| error.clone());
-            }
-        })
+        }
     }
 
     pub(super) fn function(&self, name: &'static str) -> Result<sys::CUfunction> {

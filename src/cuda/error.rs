@@ -30,6 +30,18 @@ pub enum CudaError {
         /// The bytes asked for.
         requested: usize,
     },
+    /// The driver does not know an address as memory of a device.
+    NotDeviceMemory {
+        /// The address given.
+        ptr: u64,
+    },
+    /// A range of device memory runs past the end of its allocation.
+    PastAllocation {
+        /// The bytes given.
+        len: usize,
+        /// The bytes from its start to the allocation's end.
+        available: usize,
+    },
     /// A driver call failed.
     Driver {
         /// The function called.
@@ -61,6 +73,11 @@ impl fmt::Display for CudaError {
                     "not enough free device memory for {requested} more bytes"
                 )
             }
+            Self::NotDeviceMemory { ptr } => write!(f, "{ptr:#x} is not an address on a GPU"),
+            Self::PastAllocation { len, available } => write!(
+                f,
+                "{len} bytes of device memory were given, but their allocation ends after {available}"
+            ),
             Self::Driver { call, code } => write!(f, "the GPU failed in {call}: {code}"),
             Self::Lost(cause) => write!(f, "the GPU was lost earlier in this process: {cause}"),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::abi::{CopyWordsArgs, SCAN_TILE, ScanTilesArgs, SumTilesArgs};
-use super::{Arena, Buffer, DevicePool, Kernel, Pinned, PinnedPool, Result, Stream};
+use super::{Arena, Buffer, DevicePool, Fence, Kernel, Pinned, PinnedPool, Result, Stream};
 
 const MAILBOX_SIZE: usize = 1 << 20;
 const BULK_PIECE: usize = 2 << 20;
@@ -67,6 +67,11 @@ impl Lane {
         self.stream.wait()?;
         self.posted = 0;
         Ok(())
+    }
+
+    /// Makes work that is queued from now on wait for `fence`. The host does not wait.
+    pub fn wait_for(&mut self, fence: &Fence) -> Result<()> {
+        self.stream.wait_for(fence)
     }
 
     pub fn launch<K: Kernel>(&mut self, blocks: usize, args: K) -> Result<()> {

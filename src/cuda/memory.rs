@@ -41,7 +41,7 @@ impl<T> Default for Buffer<T> {
 }
 
 impl<T> Buffer<T> {
-    fn at(ptr: u64, len: usize) -> Self {
+    pub(super) fn at(ptr: u64, len: usize) -> Self {
         Self {
             ptr,
             len,
@@ -83,6 +83,26 @@ impl<T> Buffer<T> {
             data: self.ptr,
             size: self.bytes().len as u64,
         }
+    }
+}
+
+impl Device {
+    pub(super) fn allocate(&self, size: usize) -> Result<Option<Buffer<u8>>> {
+        let (mut ptr, mut status) = (0, CUresult::CUDA_SUCCESS);
+        let outcome = self.call("cuMemAlloc", || {
+            // SAFETY: the pointer is to a local.
+            status = unsafe { sys::cuMemAlloc_v2(&mut ptr, size) };
+            status
+        });
+        match status {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
+            _ => outcome.map(|()| Some(Buffer::at(ptr, size))),
+        }
+    }
+
+    pub(super) fn free(&self, slab: Buffer<u8>) {
+        // SAFETY: the slab is a whole allocation from `allocate`. Only a lost device fails here.
+        let _ = self.call("cuMemFree", || unsafe { sys::cuMemFree_v2(slab.ptr) });
     }
 }
 
@@ -150,7 +170,7 @@ impl DevicePool {
         }
         loop {
             if state.allocated + size <= self.limit
-                && let Some(slab) = self.allocate(size)?
+                && let Some(slab) = self.device.allocate(size)?
             {
                 state.allocated += size;
                 state.peak = state.peak.max(state.allocated);
@@ -161,35 +181,15 @@ impl DevicePool {
                 .pop()
                 .ok_or(CudaError::OutOfMemory { requested: least })?;
             state.allocated -= idle.len;
-            self.free(idle);
+            self.device.free(idle);
         }
-    }
-
-    fn allocate(&self, size: usize) -> Result<Option<Buffer<u8>>> {
-        let (mut ptr, mut status) = (0, CUresult::CUDA_SUCCESS);
-        let outcome = self.device.call("cuMemAlloc", || {
-            // SAFETY: the pointer is to a local.
-            status = unsafe { sys::cuMemAlloc_v2(&mut ptr, size) };
-            status
-        });
-        match status {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
-            _ => outcome.map(|()| Some(Buffer::at(ptr, size))),
-        }
-    }
-
-    fn free(&self, slab: Buffer<u8>) {
-        // SAFETY: the slab is a whole allocation of this pool. Only a lost device fails here.
-        let _ = self
-            .device
-            .call("cuMemFree", || unsafe { sys::cuMemFree_v2(slab.ptr) });
     }
 
     fn give_back(&self, slab: Buffer<u8>) {
         let mut state = self.state.lock();
         if *EXACT {
             state.allocated -= slab.len;
-            self.free(slab);
+            self.device.free(slab);
         } else {
             state.idle.push(slab);
         }
@@ -199,7 +199,7 @@ impl DevicePool {
 impl Drop for DevicePool {
     fn drop(&mut self) {
         for slab in std::mem::take(&mut self.state.get_mut().idle) {
-            self.free(slab);
+            self.device.free(slab);
         }
     }
 }

@@ -5,6 +5,8 @@
 
 mod device;
 mod error;
+mod fetch;
+mod foreign;
 mod lane;
 mod memory;
 mod pinned;
@@ -12,6 +14,8 @@ mod stream;
 
 pub use device::{Device, DeviceInfo, find_devices};
 pub use error::{CudaError, Result};
+pub use fetch::wait_for_all;
+pub use foreign::{Allocation, Fence, ForeignMemory};
 pub use lane::Lane;
 pub use memory::{Arena, Buffer, DevicePool};
 pub use pinned::{Pinned, PinnedPool};

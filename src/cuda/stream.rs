@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Buffer, Device, Kernel, Pinned, Result};
+use super::{Buffer, Device, Fence, Kernel, Pinned, Result};
 
 pub struct Stream {
     device: Arc<Device>,
@@ -104,6 +104,13 @@ impl Stream {
             sys::cuMemcpyDtoHAsync_v2(target.cast(), from.ptr(), from.len(), self.handle)
         })?;
         self.wait().map(drop)
+    }
+
+    /// Makes work that is queued from now on wait for `fence`. The host does not wait.
+    pub fn wait_for(&mut self, fence: &Fence) -> Result<()> {
+        self.is_recorded = false;
+        // SAFETY: the handle is this stream's own.
+        unsafe { fence.hold_back(self.handle) }
     }
 
     fn record(&mut self) -> Result<()> {

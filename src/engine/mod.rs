@@ -13,7 +13,7 @@ use std::time::Duration;
 use datafusion::common::Result;
 
 use crate::format::{Layout, RowGroup};
-pub use rows::{Rows, cast_exactly, held_schema, weight_of};
+pub use rows::{Rows, cast_exactly, copy_of, held_schema, weight_of};
 
 /// How long a write waits for device memory that others have taken, and how often it looks.
 pub const PATIENCE: Duration = Duration::from_secs(20);

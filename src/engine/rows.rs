@@ -5,11 +5,14 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BinaryArray, OffsetSizeTrait};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, OffsetSizeTrait, make_array,
+};
 use datafusion::arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use datafusion::common::Result;
+use datafusion::common::scalar::copy_array_data;
 
 use super::gpu::Resident;
 use crate::format::child_fields;
@@ -26,6 +29,8 @@ pub struct Rows {
     pub column_sizes: Vec<usize>,
     /// The columns that are on the device already. `columns` has only NULLs for them.
     pub resident: Option<Resident>,
+    /// Whether the columns' memory may change once the rows are staged.
+    pub is_lent: bool,
 }
 
 impl Rows {
@@ -49,6 +54,7 @@ impl Rows {
             weight,
             column_sizes,
             resident: None,
+            is_lent: false,
         }
     }
 
@@ -62,6 +68,13 @@ impl Rows {
             weights,
             resident: Some(resident),
             ..self
+        }
+    }
+
+    /// Copies lent columns.
+    pub fn make_own(&mut self) {
+        if std::mem::take(&mut self.is_lent) {
+            self.columns = self.columns.iter().map(copy_of).collect();
         }
     }
 
@@ -88,6 +101,7 @@ impl Rows {
                 .map(|column| column.slice(start, count))
                 .collect(),
             is_sorted_by_last: self.is_sorted_by_last,
+            is_lent: self.is_lent,
             key_ids: self.key_ids.slice(start, count),
             resident: self
                 .resident
@@ -119,6 +133,11 @@ impl Rows {
         }
         slices
     }
+}
+
+/// Shares only the strings behind views and dictionaries, which no library changes in place.
+pub fn copy_of(column: &ArrayRef) -> ArrayRef {
+    make_array(copy_array_data(&column.to_data()))
 }
 
 /// The weight of all rows of one column.

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
+
 use datafusion::arrow::compute::SortOptions;
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::config::TableParquetOptions;
+use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
+
 use datafusion::common::{DFSchema, Result, exec_err};
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::datasource::physical_plan::FileOutputMode;
@@ -16,43 +17,9 @@ use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::prelude::SessionContext;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::{Destination, Rebatcher, Write, WriteSpec, WrittenFile};
+use super::{DatasetOptions, Destination, Input, Rebatcher, Write, WriteSpec, WrittenFile};
 use crate::engine::CORES;
-use crate::options::GpuOptions;
-
-/// How a [`DatasetWriter`] writes.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct DatasetOptions {
-    /// The key columns, outermost directory first.
-    pub partition_by: Vec<String>,
-    /// The columns that order each key's rows, over all appends. Without any, rows keep their order.
-    pub order_by: Vec<(String, SortOptions)>,
-    /// Whether the files have the key columns too.
-    pub keep_partition_by_columns: bool,
-    /// The `format.*` options.
-    pub parquet: TableParquetOptions,
-    /// The `gpu.*` options.
-    pub gpu: GpuOptions,
-}
-
-impl DatasetOptions {
-    /// The session's settings, with no keys and no order.
-    pub fn of_session(ctx: &SessionContext) -> Self {
-        let config = ctx.copied_config();
-        Self {
-            keep_partition_by_columns: config.options().execution.keep_partition_by_columns,
-            parquet: ctx.copied_table_options().parquet,
-            gpu: config
-                .options()
-                .extensions
-                .get()
-                .cloned()
-                .unwrap_or_default(),
-            ..Self::default()
-        }
-    }
-}
+use crate::frame::Frame;
 
 /// Appends to a partitioned dataset any number of times, and publishes all of it at once.
 ///
@@ -89,6 +56,7 @@ pub struct DatasetWriter {
     schema: SchemaRef,
     rebatcher: Rebatcher,
     metrics: ExecutionPlanMetricsSet,
+    batches_are_reused: bool,
     /// Set during a call, and left set by one that may have taken only some of its rows.
     is_broken: bool,
 }
@@ -133,6 +101,7 @@ impl DatasetWriter {
             schema,
             rebatcher: Rebatcher::default(),
             metrics,
+            batches_are_reused: options.batches_are_reused,
             is_broken: false,
         })
     }
@@ -162,6 +131,7 @@ impl DatasetWriter {
     ) -> Result<()> {
         self.check_not_broken()?;
         self.is_broken = true;
+        let is_lent = self.batches_are_reused;
         let Self {
             write,
             schema,
@@ -170,12 +140,46 @@ impl DatasetWriter {
         } = self;
         let batches = batches.map(|batch| {
             let batch = batch?;
-            check_columns(schema, &batch)?;
+            check_columns(schema, batch.schema_ref())?;
             rebatcher
-                .push(batch.into())
+                .push(Input {
+                    is_lent,
+                    ..batch.into()
+                })
                 .map(|ready| stream::iter(ready).map(Ok))
         });
         write.feeder().feed(batches.try_flatten(), at_once).await?;
+        if is_lent {
+            write.feeder().finish_staging().await?;
+        }
+        self.is_broken = false;
+        Ok(())
+    }
+
+    /// Appends a frame, and returns when its memory may be freed or changed.
+    ///
+    /// Columns on a GPU are encoded before that, so large frames are the fastest. Under `order_by`,
+    /// each such frame is one of the 400 runs that a sort can merge.
+    pub async fn write_frame(&mut self, frame: Frame) -> Result<()> {
+        self.feed_frame(frame, false).await
+    }
+
+    /// Appends a last frame and finishes, which saves waiting for that frame on its own.
+    pub async fn finish_with(mut self, frame: Frame) -> Result<Vec<WrittenFile>> {
+        match self.feed_frame(frame, true).await {
+            Ok(()) => self.finish().await,
+            Err(error) => self.abort().await.and(Err(error)),
+        }
+    }
+
+    async fn feed_frame(&mut self, frame: Frame, is_last: bool) -> Result<()> {
+        self.check_not_broken()?;
+        self.is_broken = true;
+        check_columns(&self.schema, &frame.schema())?;
+        self.write
+            .feeder()
+            .feed_frame(frame, &mut self.rebatcher, is_last)
+            .await?;
         self.is_broken = false;
         Ok(())
     }
@@ -223,8 +227,21 @@ impl fmt::Debug for DatasetWriter {
     }
 }
 
-fn check_columns(schema: &SchemaRef, batch: &RecordBatch) -> Result<()> {
-    let (expected, found) = (schema.fields(), batch.schema_ref().fields());
+/// Libraries differ in how they lay out the same strings and lists.
+fn holds_the_same(expected: &DataType, found: &DataType) -> bool {
+    use DataType::*;
+    match (expected, found) {
+        (FixedSizeList(_, one), FixedSizeList(_, other)) if one != other => false,
+        (
+            List(one) | LargeList(one) | FixedSizeList(one, _),
+            List(other) | LargeList(other) | FixedSizeList(other, _),
+        ) => holds_the_same(one.data_type(), other.data_type()),
+        _ => DFSchema::datatype_is_logically_equal(expected, found),
+    }
+}
+
+fn check_columns(schema: &Schema, batch: &Schema) -> Result<()> {
+    let (expected, found) = (schema.fields(), batch.fields());
     if expected.len() != found.len() {
         return exec_err!(
             "the writer has {} columns, and this batch {}",
@@ -232,9 +249,11 @@ fn check_columns(schema: &SchemaRef, batch: &RecordBatch) -> Result<()> {
             found.len()
         );
     }
-    match expected.iter().zip(found).find(|(a, b)| {
-        a.name() != b.name() || !DFSchema::datatype_is_logically_equal(a.data_type(), b.data_type())
-    }) {
+    match expected
+        .iter()
+        .zip(found)
+        .find(|(a, b)| a.name() != b.name() || !holds_the_same(a.data_type(), b.data_type()))
+    {
         Some((a, b)) => exec_err!(
             "the writer has the column '{}' {}, where this batch has '{}' {}",
             a.name(),

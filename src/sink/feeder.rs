@@ -24,7 +24,7 @@ const GPU_SLICE: u64 = 24 << 20;
 const CPU_SLICE: u64 = 8 << 20;
 
 pub struct Feeder {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     /// The first rows, until there are enough to choose an engine by, and their weight.
     first_rows: tokio::sync::Mutex<(Vec<Rows>, u64)>,
     pipeline: parking_lot::RwLock<Option<Arc<dyn Pipeline>>>,
@@ -80,20 +80,39 @@ impl Feeder {
         let rows = batches.map_ok(take_in).try_buffered(at_once).boxed();
         self.shared
             .tasks
-            .unless_failed(rows.try_for_each(|rows| self.push(rows)))
+            .unless_failed(rows.try_for_each(|rows| self.push(rows, at_once == 1)))
             .await
     }
 
-    async fn push(&self, rows: Rows) -> Result<()> {
+    /// Returns once lent rows that were fed are out of their lender's memory.
+    pub(super) async fn finish_staging(&self) -> Result<()> {
+        match self.pipeline() {
+            Some(pipeline) => pipeline.finish_staging().await,
+            None => self
+                .first_rows
+                .lock()
+                .await
+                .0
+                .iter_mut()
+                .for_each(Rows::make_own),
+        }
+        self.shared.tasks.check()
+    }
+
+    pub(super) fn close_window(&self) {
+        self.pipeline().inspect(|pipeline| pipeline.close_window());
+    }
+
+    async fn push(&self, rows: Rows, is_among_many: bool) -> Result<()> {
         if let Some(pipeline) = self.pipeline() {
-            return pipeline.push(rows).await;
+            return pipeline.push(rows, is_among_many).await;
         }
         let mut first = self.first_rows.lock().await;
         if let Some(pipeline) = self.pipeline() {
             drop(first);
             // The next to get the lock was woken on this thread, and must not wait for our batch.
             tokio::task::yield_now().await;
-            return pipeline.push(rows).await;
+            return pipeline.push(rows, is_among_many).await;
         }
         first.1 += rows.weight;
         first.0.push(rows);
@@ -164,7 +183,7 @@ impl Feeder {
             .blocking(move || choose_engine(&shared, outlook, takes_pages))
             .await?;
         for rows in first_rows {
-            pipeline.push(rows).await?;
+            pipeline.push(rows, false).await?;
         }
         *self.pipeline.write() = Some(pipeline.into());
         Ok(())

@@ -13,7 +13,7 @@ use futures::stream::BoxStream;
 
 use super::Shared;
 use crate::engine::gpu::Resident;
-use crate::engine::{Rows, cast_exactly, weight_of};
+use crate::engine::{Rows, cast_exactly, copy_of, weight_of};
 use crate::format::child_fields;
 
 /// A page holds whole rows, and its size must fit in 31 bits with its levels.
@@ -23,6 +23,8 @@ const MAX_ROW_SIZE: u32 = 512 << 20;
 pub struct Input {
     pub batch: RecordBatch,
     pub resident: Option<Resident>,
+    /// Whether the batch's memory may change once it has been fed and staged.
+    pub is_lent: bool,
 }
 
 pub type InputStream = BoxStream<'static, Result<Input>>;
@@ -32,12 +34,38 @@ impl From<RecordBatch> for Input {
         Self {
             batch,
             resident: None,
+            is_lent: false,
         }
     }
 }
 
+impl Input {
+    pub fn of_columns(
+        columns: impl IntoIterator<Item = ArrayRef>,
+        resident: Option<Resident>,
+    ) -> Result<Self> {
+        Ok(Self {
+            resident,
+            ..batch_of(columns)?.into()
+        })
+    }
+}
+
+/// The sink finds columns by their place, so they need no names.
+pub fn batch_of(columns: impl IntoIterator<Item = ArrayRef>) -> Result<RecordBatch> {
+    let unnamed = columns.into_iter().map(|column| ("", column, true));
+    Ok(RecordBatch::try_from_iter_with_nullable(unnamed)?)
+}
+
 impl Shared {
-    pub(super) fn take_in(&self, Input { batch, resident }: Input) -> Result<Rows> {
+    pub(super) fn take_in(
+        &self,
+        Input {
+            batch,
+            resident,
+            is_lent,
+        }: Input,
+    ) -> Result<Rows> {
         let _timer = self.metrics.keys_time.timer();
         let spec = &self.spec;
         for (field, column) in spec.schema.fields().iter().zip(batch.columns()) {
@@ -73,7 +101,10 @@ impl Shared {
         if !spec.sort.is_empty() {
             columns.push(sort_keys(&spec.sort, &batch)?);
         }
-        let mut rows = Rows::new(columns, !spec.sort.is_empty(), key_ids);
+        let mut rows = Rows {
+            is_lent,
+            ..Rows::new(columns, !spec.sort.is_empty(), key_ids)
+        };
         if let Some(resident) = resident {
             rows = rows.with_resident(resident);
         }
@@ -128,7 +159,9 @@ impl Rebatcher {
         if input.resident.is_some() {
             return Ok(self.flush()?.into_iter().chain([input]).collect());
         }
-        let batch = input.batch;
+        let Input {
+            mut batch, is_lent, ..
+        } = input;
         let rows = batch.num_rows();
         if rows == 0 {
             return Ok(Vec::new());
@@ -146,9 +179,10 @@ impl Rebatcher {
                 .sum::<u64>()
         });
         let Some(weight) = weight.filter(|weight| *weight < Self::SMALL_WEIGHT) else {
-            let slices = (0..rows)
-                .step_by(Self::MOST_ROWS)
-                .map(|start| batch.slice(start, Self::MOST_ROWS.min(rows - start)).into());
+            let slices = (0..rows).step_by(Self::MOST_ROWS).map(|start| Input {
+                is_lent,
+                ..batch.slice(start, Self::MOST_ROWS.min(rows - start)).into()
+            });
             return Ok(self.flush()?.into_iter().chain(slices).collect());
         };
         let is_like_the_others = self
@@ -160,6 +194,12 @@ impl Rebatcher {
         } else {
             self.flush()?
         };
+        if is_lent {
+            batch = RecordBatch::try_new(
+                batch.schema(),
+                batch.columns().iter().map(copy_of).collect(),
+            )?;
+        }
         self.small.push(batch);
         self.weight += weight;
         Ok(ready)

@@ -14,10 +14,12 @@
 //! Each stage has threads of its own, and a full stage makes the one before it wait.
 
 mod compatibility;
+mod dataset_options;
 mod dataset_writer;
 mod drain;
 mod feeder;
 mod files;
+mod frames;
 mod intake;
 mod key_writer;
 mod keys;
@@ -31,10 +33,11 @@ mod write;
 
 use std::sync::Arc;
 
-pub use dataset_writer::{DatasetOptions, DatasetWriter};
+pub use dataset_options::DatasetOptions;
+pub use dataset_writer::DatasetWriter;
 pub use feeder::Feeder;
 pub use files::WrittenFile;
-pub use intake::{Input, InputStream, Rebatcher};
+pub use intake::{Input, InputStream, Rebatcher, batch_of};
 pub use sizing::Profile;
 pub use spec::{Destination, WriteSpec};
 pub use write::{Write, off_runtime};

@@ -1,5 +1,6 @@
 //! Everything about a write that is known, and checked, before it reads a row.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
@@ -9,6 +10,7 @@ use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_expr::PhysicalSortExpr;
 use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::utils::collect_columns;
 use parquet::file::metadata::SortingColumn;
 
 use super::keys;
@@ -196,6 +198,15 @@ impl WriteSpec {
             }
         }
         Ok(spec)
+    }
+
+    /// The input's columns whose values the host needs: the keys, and what is sorted by.
+    pub fn looked_at(&self) -> BTreeSet<usize> {
+        let sorted_by = self.sort.iter().flat_map(|key| collect_columns(&key.expr));
+        sorted_by
+            .map(|column| column.index())
+            .chain(self.key_columns.iter().copied())
+            .collect()
     }
 
     /// Why the whole write cannot use the GPU, as far as is known without a context on it.

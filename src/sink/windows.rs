@@ -30,7 +30,14 @@ const MOST_ROWS: usize = 1 << 30;
 /// A write with its engine chosen.
 #[async_trait]
 pub trait Pipeline: Send + Sync {
-    async fn push(&self, rows: Rows) -> Result<()>;
+    /// `is_among_many` says that other streams push too, each of which holds a batch of its own.
+    async fn push(&self, rows: Rows, is_among_many: bool) -> Result<()>;
+
+    /// Waits until no row that was pushed is still being staged.
+    async fn finish_staging(&self);
+
+    /// Has the rows that were pushed encoded, however few they are.
+    fn close_window(&self);
 
     /// Writes what is left, and closes every file.
     async fn seal(&self) -> Result<Vec<Sealed>>;
@@ -107,6 +114,7 @@ pub struct Windows<E: Engine> {
     state: Mutex<State<E>>,
     draining: watch::Sender<Draining>,
     staging: Arc<Semaphore>,
+    staging_permits: u32,
 }
 
 impl<E: Engine> Filling<E> {
@@ -135,6 +143,7 @@ impl<E: Engine> Windows<E> {
         };
         let staged_at_once = (shared.memory.for_output() / STAGED_WEIGHT as usize)
             .clamp(1, CORES.current_num_threads());
+        let staging_permits = (staged_at_once as u32 * TURN_ALONE).max(2 * TURN_BESIDE_WRITERS);
         Ok(Self {
             shared: Arc::clone(shared),
             drain: Arc::new(Drain::new(shared, &engine)?),
@@ -143,9 +152,8 @@ impl<E: Engine> Windows<E> {
 
             state: Mutex::new(state),
             draining: watch::Sender::default(),
-            staging: Arc::new(Semaphore::new(
-                (staged_at_once * TURN_ALONE as usize).max(2 * TURN_BESIDE_WRITERS as usize),
-            )),
+            staging: Arc::new(Semaphore::new(staging_permits as usize)),
+            staging_permits,
         })
     }
 
@@ -167,15 +175,17 @@ impl<E: Engine> Windows<E> {
             rows: rows.len(),
             weight: rows.weight,
         };
+        let is_lent = rows.is_lent;
         let (mut batch, footprint) = self.engine.prepare(rows)?;
+        let is_copied = is_lent || footprint.device > 0;
         let turn = if self.draining.borrow().windows == 0 {
             TURN_ALONE
         } else {
             TURN_BESIDE_WRITERS
         };
-        let permit = match footprint.device {
-            0 => None,
-            _ => Arc::clone(&self.staging)
+        let permit = match is_copied {
+            false => None,
+            true => Arc::clone(&self.staging)
                 .acquire_many_owned(turn)
                 .await
                 .ok(),
@@ -206,10 +216,10 @@ impl<E: Engine> Windows<E> {
             let _ = staged.send((position, batch));
             Ok(())
         });
-        if footprint.device == 0 {
-            stage()
-        } else {
+        if is_copied {
             CORES.spawn(stage)
+        } else {
+            stage()
         }
         Ok(())
     }
@@ -323,7 +333,15 @@ impl<E: Engine> Windows<E> {
 
 #[async_trait]
 impl<E: Engine> Pipeline for Windows<E> {
-    async fn push(&self, rows: Rows) -> Result<()> {
+    async fn finish_staging(&self) {
+        drop(self.staging.acquire_many(self.staging_permits).await);
+    }
+
+    fn close_window(&self) {
+        self.close(&mut self.state.lock(), false);
+    }
+
+    async fn push(&self, rows: Rows, is_among_many: bool) -> Result<()> {
         let is_large = rows.weight > 4 * STAGED_WEIGHT;
         let (in_staging, mut all_staged) = mpsc::channel(1);
         for rows in rows.split(STAGED_WEIGHT.min(self.engine.appetite().slice_weight / 4)) {
@@ -331,7 +349,7 @@ impl<E: Engine> Pipeline for Windows<E> {
         }
         drop(in_staging);
         // Or each partition would hold two large batches: this one, and the next being read.
-        if is_large {
+        if is_large && is_among_many {
             all_staged.recv().await;
         }
         Ok(())

@@ -19,6 +19,7 @@ enum Status {
   SUCCESS = 0,
   INVALID_VALUE = 1,
   OUT_OF_MEMORY = 2,
+  INVALID_HANDLE = 400,
   NOT_FOUND = 500,
   ILLEGAL_ADDRESS = 700,
   LAUNCH_FAILED = 719,
@@ -28,14 +29,19 @@ constexpr size_t PAGE = 4096;
 
 std::mutex mutex;
 std::map<uintptr_t, size_t> allocations;
-
+std::map<uintptr_t, int> ordinals;
+// A context is its device's ordinal plus one.
+thread_local uintptr_t current_context;
+// The default streams are 0, 1 and 2, and every stream made here is 1.
+constexpr uintptr_t LAST_STREAM = 2;
 
 // The `*_left` values count down to a failure; a negative one never gets there.
 std::map<std::string, long long> settings = {
     {"driver_version", 12090}, {"devices", 2},           {"compute_major", 9},
     {"memory", 16ll << 30},    {"allocated", 0},         {"peak_allocated", 0},
     {"launches", 0},           {"allocations_left", -1}, {"launches_left", -1},
-    {"failure", SUCCESS},
+    {"failure", SUCCESS},      {"event_waits", 0},       {"uploaded", 0},
+    {"fetched", 0},
 };
 // Once set, every call returns it, as after a real fault.
 long long& sticky = settings["failure"];
@@ -108,19 +114,44 @@ Status cuDeviceGetAttribute(int* out, int attribute, int) {
   return answer(out, attribute == COMPUTE_CAPABILITY_MAJOR ? emulator_get("compute_major") : 0);
 }
 
-Status cuDevicePrimaryCtxRetain(uintptr_t* out, int) { return answer(out, 1); }
-Status cuCtxPushCurrent_v2(void*) { return SUCCESS; }
+Status cuDevicePrimaryCtxRetain(uintptr_t* out, int ordinal) { return answer(out, ordinal + 1); }
+Status cuCtxPushCurrent_v2(uintptr_t context) { return answer(&current_context, context); }
 Status cuCtxPopCurrent_v2(void**) { return SUCCESS; }
 Status cuModuleLoadData(uintptr_t* out, const void*) { return answer(out, 1); }
 Status cuStreamCreate(uintptr_t* out, unsigned) { return answer(out, 1); }
 Status cuStreamDestroy_v2(void*) { return SUCCESS; }
 Status cuEventCreate(uintptr_t* out, unsigned) { return answer(out, 1); }
 Status cuEventDestroy_v2(void*) { return SUCCESS; }
-Status cuEventRecord(void*, void*) { return SUCCESS; }
+Status cuEventRecord(void*, uintptr_t stream) { return stream > LAST_STREAM ? INVALID_HANDLE : SUCCESS; }
 Status cuEventSynchronize(void*) { return locked([] { return SUCCESS; }); }
 Status cuMemHostRegister_v2(void*, size_t, unsigned) { return SUCCESS; }
 Status cuMemHostUnregister(void*) { return SUCCESS; }
 Status cuMemHostGetDevicePointer_v2(void** out, void* host, unsigned) { return answer(out, host); }
+
+Status cuStreamWaitEvent(void*, void* event, unsigned) {
+  return locked([&] {
+    settings["event_waits"]++;
+    return event ? SUCCESS : INVALID_HANDLE;
+  });
+}
+
+Status cuPointerGetAttribute(void* out, int attribute, uintptr_t address) {
+  enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RANGE_START_ADDR = 11, RANGE_SIZE = 12 };
+  constexpr unsigned ON_DEVICE = 2;
+  return locked([&] {
+    auto next = allocations.upper_bound(address);
+    if (next == allocations.begin()) return INVALID_VALUE;
+    auto [start, size] = *--next;
+    if (address >= start + size) return INVALID_VALUE;
+    switch (attribute) {
+      case MEMORY_TYPE: return answer(static_cast<unsigned*>(out), ON_DEVICE);
+      case DEVICE_ORDINAL: return answer(static_cast<int*>(out), ordinals[start]);
+      case RANGE_START_ADDR: return answer(static_cast<uintptr_t*>(out), start);
+      case RANGE_SIZE: return answer(static_cast<size_t*>(out), size);
+      default: return INVALID_VALUE;
+    }
+  });
+}
 
 Status cuModuleGetFunction(emulator::KernelEntry* out, void*, const char* name) {
   auto found = kernels().find(name);
@@ -145,6 +176,7 @@ Status cuMemAlloc_v2(uintptr_t* out, size_t size) {
     char* start = base + PAGE + usable - size;
     memset(start, 0xA5, size);
     allocations[uintptr_t(start)] = size;
+    ordinals[uintptr_t(start)] = current_context - 1;
     settings["allocated"] = allocated;
     settings["peak_allocated"] = std::max(settings["peak_allocated"], allocated);
     return answer(out, start);
@@ -158,6 +190,7 @@ Status cuMemFree_v2(uintptr_t start) {
   munmap(reinterpret_cast<void*>(start / PAGE * PAGE - PAGE), whole_pages(found->second) + 2 * PAGE);
   settings["allocated"] -= found->second;
   allocations.erase(found);
+  ordinals.erase(start);
   return Status(sticky);
 }
 
@@ -166,11 +199,21 @@ Status cuMemsetD8Async(uintptr_t to, unsigned char value, size_t size, void*) {
 }
 
 Status cuMemcpyHtoDAsync_v2(uintptr_t to, const void* from, size_t size, void*) {
-  return on_device_range(to, size, [&](void* device) { memcpy(device, from, size); });
+  return on_device_range(to, size, [&](void* device) {
+    memcpy(device, from, size);
+    settings["uploaded"] += size;
+  });
 }
 
 Status cuMemcpyDtoHAsync_v2(void* to, uintptr_t from, size_t size, void*) {
   return on_device_range(from, size, [&](void* device) { memcpy(to, device, size); });
+}
+
+Status cuMemcpyDtoH_v2(void* to, uintptr_t from, size_t size) {
+  return on_device_range(from, size, [&](void* device) {
+    memcpy(to, device, size);
+    settings["fetched"] += size;
+  });
 }
 
 Status cuLaunchKernel(emulator::KernelEntry kernel, unsigned blocks, unsigned, unsigned,

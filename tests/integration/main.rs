@@ -6,6 +6,7 @@ mod devices;
 mod emulator;
 mod encoding;
 mod files;
+mod frames;
 mod generate;
 mod interfaces;
 mod keys;

@@ -141,7 +141,10 @@ impl Engine for CpuEngine {
         let rows = if is_unchanged {
             rows
         } else {
-            Rows::new(columns, rows.is_sorted_by_last, rows.key_ids.to_vec())
+            Rows {
+                is_lent: rows.is_lent,
+                ..Rows::new(columns, rows.is_sorted_by_last, rows.key_ids.to_vec())
+            }
         };
         let host = rows.column_sizes.iter().sum::<usize>() + rows.len() * BYTES_PER_ROW;
         Ok((rows, Footprint { host, device: 0 }))
@@ -153,7 +156,8 @@ impl Engine for CpuEngine {
         Ok(true)
     }
 
-    fn stage(&self, _: &mut Rows) -> Result<()> {
+    fn stage(&self, rows: &mut Rows) -> Result<()> {
+        rows.make_own();
         Ok(())
     }
 

@@ -76,13 +76,9 @@ impl GpuEngine {
         lane.clear()?;
         self.pages.lanes.lock().push(lane);
         Ok(outcome?.map(|(columns, weights)| Resident {
-            columns,
-            _owner: Arc::new(arena),
             size,
             transit: Some(Arc::new(room)),
-            first_row: 0,
-            picks: None,
-            weights,
+            ..Resident::new(columns, weights, Arc::new(arena))
         }))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use datafusion::arrow::buffer::ScalarBuffer;
 
 use super::columns::{Columns, LeafPath};
+use super::{GpuEngine, patiently};
 use crate::cuda::abi::{Array, Source, Step, WeighLeafArgs};
 use crate::cuda::{self, Buffer, Lane};
 
@@ -29,7 +30,43 @@ pub struct Resident {
     pub weights: ScalarBuffer<u32>,
 }
 
+impl GpuEngine {
+    /// Takes `rows` rows of columns that lie in memory which `owner` keeps, and no budget counts.
+    pub fn borrow(
+        &self,
+        columns: ResidentColumns,
+        rows: usize,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> cuda::Result<Resident> {
+        let weights = patiently(|| {
+            self.with_lane(|lane, _| weigh(lane, &self.columns, &columns, rows, Buffer::default()))
+        })?;
+        Ok(Resident::new(columns, weights, owner))
+    }
+
+    /// Whether the device encodes a column of the rows.
+    pub fn encodes(&self, column: usize) -> bool {
+        self.columns.paths[column].is_ok()
+    }
+}
+
 impl Resident {
+    pub(super) fn new(
+        columns: ResidentColumns,
+        weights: ScalarBuffer<u32>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self {
+            columns,
+            _owner: owner,
+            size: 0,
+            transit: None,
+            first_row: 0,
+            picks: None,
+            weights,
+        }
+    }
+
     pub fn slice(&self, start: usize, count: usize) -> Self {
         let (first_row, picks) = match &self.picks {
             Some(picks) => (self.first_row, Some(picks.slice(start, count))),
@@ -66,7 +103,7 @@ impl Resident {
     }
 }
 
-/// The weight of each of `rows` rows. Lists of the wrong fixed size count in `faults`.
+/// The weight of each of `rows` rows. Unpacked lists of the wrong fixed size count in `faults`.
 pub fn weigh(
     lane: &mut Lane,
     schema: &Columns,

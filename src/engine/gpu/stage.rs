@@ -17,7 +17,7 @@ use super::Resident;
 use super::columns::Columns;
 use crate::cuda::{self, Buffer, Device, PinnedPool, Stream, abi};
 use crate::engine::rows::without_dictionaries;
-use crate::engine::{CORES, Rows};
+use crate::engine::{CORES, Rows, copy_of};
 
 /// Smaller copies do not reach the link's speed.
 const PIECE: usize = 7 << 19;
@@ -71,11 +71,10 @@ impl Batch {
             } else if on_device {
                 contents.add_array(column)?;
             }
-            host_columns.push(
-                (!on_device)
-                    .then(|| without_dictionaries(column))
-                    .transpose()?,
-            );
+            let kept = (!on_device)
+                .then(|| without_dictionaries(column))
+                .transpose()?;
+            host_columns.push(kept.map(|kept| if rows.is_lent { copy_of(&kept) } else { kept }));
         }
         let order = abi::Batch {
             key_ids: contents.add(rows.key_ids.inner().clone()),

@@ -19,7 +19,7 @@ use parquet::arrow::async_reader::AsyncFileReader;
 
 use super::exec::Report;
 use super::heavy::{Columns, HeavyReader, Piece};
-use super::light::{self, batch_of, row_numbers};
+use super::light::{self, row_numbers};
 use super::split::Split;
 use crate::plan::culprit::{READING, file_name};
 use crate::sink::{Feeder, Input, InputStream, WriteSpec};
@@ -203,9 +203,6 @@ impl FileScan {
             }
         }
         self.piece = Some(piece).filter(|piece| self.next_row < piece.rows.end);
-        Ok(Some(Input {
-            batch: batch_of(columns)?,
-            resident,
-        }))
+        Input::of_columns(columns, resident).map(Some)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{FieldRef, Int64Type};
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 use datafusion::datasource::listing::PartitionedFile;
@@ -16,6 +16,7 @@ use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
 use datafusion::physical_plan::filter::batch_filter;
 
 use super::split::{Heavy, Split, Stage};
+use crate::sink::batch_of;
 
 /// The scan of one file. It gives NULL for the `heavy` columns, and each row's number last.
 pub fn scan_of(
@@ -51,12 +52,6 @@ pub fn row_numbers(batch: &RecordBatch) -> &[i64] {
         .column(batch.num_columns() - 1)
         .as_primitive::<Int64Type>()
         .values()
-}
-
-/// The sink finds columns by their place, so they need no names.
-pub fn batch_of(columns: impl IntoIterator<Item = ArrayRef>) -> Result<RecordBatch> {
-    let unnamed = columns.into_iter().map(|column| ("", column, true));
-    Ok(RecordBatch::try_from_iter_with_nullable(unnamed)?)
 }
 
 /// Takes a batch of that scan through the operators above it. The row numbers stay last.

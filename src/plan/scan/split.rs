@@ -91,8 +91,7 @@ impl Split {
         check_scan(config, source, spec)?;
 
         let (origins, mut looked_at) = trace(source, &stages);
-        let by_sink = spec.sort.iter().flat_map(|key| columns_of(&key.expr));
-        let by_sink = by_sink.chain(spec.key_columns.iter().copied());
+        let by_sink = spec.looked_at().into_iter();
         looked_at.extend(by_sink.filter_map(|input| Some(origins[input]?.in_table)));
 
         let (mut heavy, mut light) = (Vec::new(), Vec::new());

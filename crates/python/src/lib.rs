@@ -1,0 +1,25 @@
+//! The native half of the Python package. The Python half finds the protocol that an object speaks,
+//! and hands its capsules over; everything else is the library's.
+
+mod errors;
+mod lent;
+mod running;
+mod session;
+mod source;
+mod writer;
+
+#[pyo3::pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::{lent::Lent, session::Session, session::Table, source::Source, writer::Writer};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        // A record takes the GIL, which the chatter of dependencies is not worth.
+        let logger = pyo3_log::Logger::new(module.py(), pyo3_log::Caching::Loggers)?;
+        let _ = logger.filter(log::LevelFilter::Warn).install();
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}
