@@ -49,6 +49,7 @@ pub use cuda::{CudaError, DeviceInfo, find_devices};
 pub use frame::{ArrowDeviceArray, Frame, Owner, Place, RawTensor, dlpack};
 pub use metrics::{Progress, ProgressListener};
 pub use options::{Engine, FloatEncoding, GpuOptions};
+pub use plan::cluster;
 pub use plan::sql::*;
 pub use plan::{GpuScanExec, GpuSinkExt, GpuWriteExec, PartitionedParquetSink, clear_dead_writes};
 pub use sink::{DatasetOptions, DatasetWriter, WrittenFile};

@@ -15,6 +15,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// Times are summed over the threads of a stage, which overlaps the others.
 #[derive(Debug)]
 pub struct Metrics {
+    set: ExecutionPlanMetricsSet,
     pub rows_read: Count,
     pub rows_written: Count,
     pub bytes_written: Count,
@@ -41,6 +42,7 @@ impl Metrics {
     pub fn new(set: &ExecutionPlanMetricsSet) -> Self {
         let metric = || MetricBuilder::new(set).with_type(MetricType::Summary);
         Self {
+            set: set.clone(),
             rows_read: Count::new(),
             rows_written: metric().global_counter("rows_written"),
             bytes_written: metric().global_counter("bytes_written"),
@@ -62,6 +64,13 @@ impl Metrics {
             write_time: metric().subset_time("write_time", 0),
             commit_time: metric().subset_time("commit_time", 0),
         }
+    }
+
+    /// A counter for one of several devices, by its place in `gpu.devices`.
+    pub fn rows_of_worker(&self, worker: usize) -> Count {
+        MetricBuilder::new(&self.set)
+            .with_type(MetricType::Summary)
+            .global_counter(format!("worker_{worker}_rows"))
     }
 }
 

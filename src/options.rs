@@ -234,7 +234,7 @@ macro_rules! options {
 options! {
     /// What orders and encodes the rows: auto, gpu, cpu or datafusion.
     engine: Engine = Engine::Auto, ENGINE;
-    /// The ordinal of the device to use.
+    /// The ordinals of the devices to use, among which the keys are dealt.
     devices: Vec<usize> = vec![0], ORDINALS;
     /// A hard cap on device bytes. Unset, half of what is free.
     memory_limit: Option<usize> = None, Optional(SIZE);
@@ -242,7 +242,9 @@ options! {
     min_input_size: usize = 64 << 20, SIZE;
     /// Whether the GPU also decodes the Parquet files that a write reads.
     scan: bool = true, FLAG;
-    /// The most bytes in a file, as stored and with its footer.
+    /// On a cluster, whether each key goes to one task. Unset, unless the keys are few.
+shuffle: Option<bool> = None, Optional(FLAG);
+/// The most bytes in a file, as stored and with its footer.
     max_file_size: usize = 1 << 30, SIZE;
     /// The most rows in a file.
     max_file_rows: Option<usize> = None, Optional(COUNT);

@@ -6,10 +6,10 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BinaryArray, OffsetSizeTrait, make_array,
+    Array, ArrayRef, AsArray, BinaryArray, OffsetSizeTrait, UInt32Array, make_array,
 };
 use datafusion::arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use datafusion::arrow::compute::{CastOptions, cast_with_options};
+use datafusion::arrow::compute::{CastOptions, cast_with_options, take_arrays};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::common::scalar::copy_array_data;
@@ -115,6 +115,19 @@ impl Rows {
                 .map(|size| (*size as f64 * share) as usize)
                 .collect(),
         }
+    }
+
+    /// A copy of the rows at ascending `places`. None may be on a device.
+    pub fn take(&self, places: Vec<u32>) -> Result<Self> {
+        if places.len() == self.len() {
+            return Ok(self.clone());
+        }
+        let key_ids = places
+            .iter()
+            .map(|place| self.key_ids[*place as usize])
+            .collect();
+        let columns = take_arrays(&self.columns, &UInt32Array::from(places), None)?;
+        Ok(Self::new(columns, self.is_sorted_by_last, key_ids))
     }
 
     /// Slices of about equal weight, each at most `limit` and one more row.

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch, StringArray, UInt64Array, new_empty_array};
+use datafusion::arrow::array::{RecordBatch, UInt64Array};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::catalog::Session;
 use datafusion::common::config::TableParquetOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, ScalarValue, internal_err};
+use datafusion::common::{Result, internal_err};
 use datafusion::datasource::sink::DataSink;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{
@@ -21,12 +22,15 @@ use datafusion::physical_plan::{
     InputDistributionRequirements, Partitioning, PlanProperties,
 };
 
+use super::cluster::{Coordinator, WriteOn};
+use super::listing::{file_fields, files_as_columns};
 use super::ordering::{Arranged, InputOrder, arrange};
-use super::scan::GpuScanExec;
+use super::scan::{GpuScanExec, reads_parquet};
 use super::sink::{PartitionedParquetSink, as_input, display};
-use crate::engine::cast_exactly;
-use crate::options::GpuOptions;
-use crate::sink::{Destination, Feeder, InputStream, WriteSpec, WrittenFile};
+
+use crate::options::{Engine, GpuOptions};
+use crate::sink::{Destination, Feeder, InputStream, Write, WriteSpec, WrittenFile};
+use crate::store::Ticket;
 
 /// Reads all partitions of its input at once into a [`PartitionedParquetSink`].
 ///
@@ -37,6 +41,8 @@ pub struct GpuWriteExec {
     input_order: InputOrder,
     /// Why the Parquet files that it reads are decoded on the host.
     stock_scan: Option<String>,
+    /// Present when the executors of a cluster do the writing.
+    coordinator: Option<Arc<Coordinator>>,
     sink: Arc<PartitionedParquetSink>,
     properties: Arc<PlanProperties>,
 }
@@ -44,24 +50,11 @@ pub struct GpuWriteExec {
 impl GpuWriteExec {
     /// Writes `input` in no order but that of each of its partitions.
     pub fn new(input: Arc<dyn ExecutionPlan>, sink: PartitionedParquetSink) -> Self {
-        let count = |name| Field::new(name, DataType::UInt64, false);
         let spec = &sink.spec;
-        let fields = if spec.options.return_files {
-            let key = |index: &usize| {
-                Field::new(
-                    spec.schema.field(*index).name(),
-                    spec.schema.field(*index).data_type().clone(),
-                    true,
-                )
-            };
-            let keys = spec.key_columns.iter().map(key);
-            [Field::new("path", DataType::Utf8, false)]
-                .into_iter()
-                .chain(keys)
-                .chain([count("rows"), count("bytes")])
-                .collect()
-        } else {
-            vec![count("count")]
+        let fields = match spec.options.return_files {
+            true => file_fields(&spec.schema, &spec.destination.key_names)
+                .expect("the spec has found its keys"),
+            false => vec![Field::new("count", DataType::UInt64, false)],
         };
         let schema = EquivalenceProperties::new(Arc::new(Schema::new(fields)));
         let properties = PlanProperties::new(
@@ -76,6 +69,7 @@ impl GpuWriteExec {
             input,
             input_order: InputOrder::Any,
             stock_scan: None,
+            coordinator: None,
             sink: Arc::new(sink),
             properties: Arc::new(properties),
         }
@@ -89,13 +83,15 @@ impl GpuWriteExec {
         parquet: &TableParquetOptions,
         options: GpuOptions,
         table_order: Option<LexOrdering>,
+        session: &dyn Session,
     ) -> Result<Self> {
+        let cluster = session.config().get_extension::<WriteOn>();
         let Arranged {
             input,
             input_order,
             sort,
             declared,
-        } = arrange(input, table_order)?;
+        } = arrange(input, table_order, cluster.is_some())?;
         let spec = WriteSpec::new(
             destination,
             schema,
@@ -104,8 +100,23 @@ impl GpuWriteExec {
             (sort, &input.schema()),
             &declared,
         )?;
+        let (spec, coordinator) = match cluster {
+            Some(cluster) => {
+                let is_one_stream = matches!(input_order, InputOrder::Kept { .. });
+                let coordinator = Coordinator::new(
+                    Arc::clone(&cluster.0),
+                    &spec,
+                    parquet,
+                    &declared,
+                    is_one_stream,
+                )?;
+                (spec, Some(Arc::new(coordinator)))
+            }
+            None => (spec.for_this_machine()?, None),
+        };
         Ok(Self {
             input_order,
+            coordinator,
             ..Self::new(input, PartitionedParquetSink::new(spec))
         })
     }
@@ -115,17 +126,46 @@ impl GpuWriteExec {
         &self.sink
     }
 
-    /// Takes the scan that stands for its input, or the reason for having none.
-    pub(super) fn with_scan(&self, scan: Result<GpuScanExec, String>) -> Self {
-        match scan {
+    /// Puts a `GpuScanExec` over its input where that reads Parquet for a GPU, or notes why not.
+    pub(super) fn with_best_scan(self) -> Self {
+        let spec = &self.sink.spec;
+        let is_settled = self.coordinator.is_some()
+            || self.input.is::<GpuScanExec>()
+            || !reads_parquet(&self.input);
+        if is_settled || spec.options.engine == Engine::Cpu || spec.reason_against_gpu().is_some() {
+            return self;
+        }
+        match GpuScanExec::new(&self.input, spec) {
             Ok(scan) => Self {
                 input: Arc::new(scan),
-                ..self.clone()
+                ..self
             },
             Err(reason) => Self {
                 stock_scan: Some(reason),
-                ..self.clone()
+                ..self
             },
+        }
+    }
+
+    /// Begins the write, or a task of one, and gives it all of the input.
+    pub(super) async fn feed(
+        &self,
+        ticket: Option<Ticket>,
+        context: &Arc<TaskContext>,
+    ) -> Result<Write> {
+        self.sink
+            .feed(ticket, |feeder| self.inputs(feeder, context), context)
+            .await
+    }
+
+    async fn write(&self, context: &Arc<TaskContext>) -> Result<Vec<WrittenFile>> {
+        match &self.coordinator {
+            Some(coordinator) => {
+                coordinator
+                    .write(&self.sink.spec, &self.input, context, &self.sink.metrics)
+                    .await
+            }
+            None => self.feed(None, context).await?.commit().await,
         }
     }
 
@@ -150,32 +190,22 @@ impl GpuWriteExec {
             let count = UInt64Array::from(vec![files.iter().map(|file| file.rows).sum::<u64>()]);
             return Ok(RecordBatch::try_new(schema, vec![Arc::new(count)])?);
         }
-        let mut columns: Vec<ArrayRef> = vec![Arc::new(StringArray::from_iter_values(
-            files.iter().map(|file| &file.path),
-        ))];
-        for index in 0..self.sink.spec.key_columns.len() {
-            let data_type = schema.field(1 + index).data_type();
-            columns.push(match files {
-                [] => new_empty_array(data_type),
-                _ => cast_exactly(
-                    &ScalarValue::iter_to_array(files.iter().map(|file| file.key[index].clone()))?,
-                    data_type,
-                )?,
-            });
-        }
-        columns.push(Arc::new(UInt64Array::from_iter_values(
-            files.iter().map(|file| file.rows),
-        )));
-        columns.push(Arc::new(UInt64Array::from_iter_values(
-            files.iter().map(|file| file.bytes),
-        )));
-        Ok(RecordBatch::try_new(schema, columns)?)
+        let keys = &schema.fields()[1..=self.sink.spec.key_columns.len()];
+        Ok(RecordBatch::try_new(
+            Arc::clone(&schema),
+            files_as_columns(files, keys)?,
+        )?)
     }
 }
 
 impl DisplayAs for GpuWriteExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut details = self.sink.describe();
+        if let Some(coordinator) = &self.coordinator {
+            // Each executor chooses its own engine.
+            details.retain(|(name, _)| matches!(*name, "target" | "partitioned_by" | "sort"));
+            details.push(("cluster", coordinator.describe().into()));
+        }
         if let InputOrder::Kept { reason, .. } = self.input_order {
             details.push(("order", format!("kept from the input ({reason})")));
         }
@@ -262,10 +292,7 @@ impl ExecutionPlan for GpuWriteExec {
             return internal_err!("GpuWriteExec has one partition");
         }
         let this = self.clone();
-        let result = async move {
-            let inputs = |feeder: &Arc<Feeder>| this.inputs(feeder, &context);
-            this.result(&this.sink.write(inputs, &context).await?)
-        };
+        let result = async move { this.result(&this.write(&context).await?) };
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             futures::stream::once(result),

@@ -1,7 +1,9 @@
 //! The seam with DataFusion: finds Parquet writes in a plan, and runs them on the sink.
 
+pub mod cluster;
 mod culprit;
 mod exec;
+mod listing;
 mod ordering;
 mod planner;
 mod scan;

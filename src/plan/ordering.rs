@@ -34,13 +34,22 @@ pub struct Arranged {
 pub fn arrange(
     input: Arc<dyn ExecutionPlan>,
     table_order: Option<LexOrdering>,
+    is_on_cluster: bool,
 ) -> Result<Arranged> {
     let required = table_order
         .clone()
         .or_else(|| input.output_ordering().cloned());
 
-    let (unsorted, query_order) =
-        remove_sort(&input)?.unwrap_or_else(|| (Arc::clone(&input), Vec::new()));
+    let (unsorted, query_order) = remove_sort(&input)?.unwrap_or_else(|| {
+        // One stream in order would pass through one task, so a cluster sorts each key again.
+        let again = input
+            .output_ordering()
+            .filter(|_| is_on_cluster && sort_below(&input).is_none());
+        (
+            Arc::clone(&input),
+            again.map_or_else(Vec::new, |order| order.to_vec()),
+        )
+    });
     // The query's own order settles the ties in the table's.
     let sort: Vec<_> = table_order
         .into_iter()

@@ -20,6 +20,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionContext;
 use tokio::runtime::Handle;
 
+use super::cluster::{WriteOn, has_few_keys};
 use super::culprit::{scanned_locations, with_file_name};
 use super::takeover::{CopyFormat, InsertTarget};
 use crate::options::{Engine, GpuOptions};
@@ -38,13 +39,28 @@ impl QueryPlanner for GpuQueryPlanner {
         plan: &LogicalPlan,
         session: &dyn Session,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let mut plan = plan.clone();
-        let will_run = !matches!(plan, LogicalPlan::Explain(_));
-        if let Some(destination) = take_over(&mut plan, session)?.filter(|_| will_run) {
+        let (given, mut plan) = (plan, plan.clone());
+        let mut options = session
+            .config_options()
+            .extensions
+            .get::<GpuOptions>()
+            .cloned()
+            .unwrap_or_default();
+        let destination = take_over(&mut plan, &options, session)?;
+        let is_on_cluster =
+            destination.is_some() && session.config().get_extension::<WriteOn>().is_some();
+        if let Some(destination) = destination.filter(|_| !matches!(plan, LogicalPlan::Explain(_)))
+        {
             // The query may read the target, and its scan lists the files as it is planned.
             in_store(&destination, session.runtime_env(), store::settle).await?;
+            let is_open = is_on_cluster && options.shuffle.is_none() && !names_shuffle(given);
+            if is_open && has_few_keys(given, &destination.key_names, session).await? {
+                (plan, options.shuffle) = (given.clone(), Some(false));
+                take_over(&mut plan, &options, session)?;
+            }
         }
-        let planned = match &self.inner {
+        // A cluster's planner would send the whole statement away, and the commit is the client's.
+        let planned = match self.inner.as_ref().filter(|_| !is_on_cluster) {
             Some(inner) => inner.create_physical_plan(&plan, session).await,
             None => {
                 DefaultPhysicalPlanner::default()
@@ -86,21 +102,29 @@ async fn in_store<T: Send + 'static>(
     outcome
 }
 
-/// Points a write of Parquet files at the sink, and returns where it goes.
-fn take_over(plan: &mut LogicalPlan, session: &dyn Session) -> Result<Option<Destination>> {
-    let options = || {
-        session
-            .config_options()
-            .extensions
-            .get::<GpuOptions>()
-            .cloned()
-            .unwrap_or_default()
-    };
+fn names_shuffle(plan: &LogicalPlan) -> bool {
     match plan {
-        LogicalPlan::Explain(explain) => take_over(Arc::make_mut(&mut explain.plan), session),
-        LogicalPlan::Analyze(analyze) => take_over(Arc::make_mut(&mut analyze.input), session),
-        LogicalPlan::Copy(copy) => take_over_copy(copy, options()),
-        LogicalPlan::Dml(insert) => Ok(take_over_insert(insert, options(), session)),
+        LogicalPlan::Analyze(analyze) => names_shuffle(&analyze.input),
+        LogicalPlan::Copy(copy) => copy.options.contains_key("gpu.shuffle"),
+        _ => false,
+    }
+}
+
+/// Points a write of Parquet files at the sink, and returns where it goes.
+fn take_over(
+    plan: &mut LogicalPlan,
+    options: &GpuOptions,
+    session: &dyn Session,
+) -> Result<Option<Destination>> {
+    match plan {
+        LogicalPlan::Explain(explain) => {
+            take_over(Arc::make_mut(&mut explain.plan), options, session)
+        }
+        LogicalPlan::Analyze(analyze) => {
+            take_over(Arc::make_mut(&mut analyze.input), options, session)
+        }
+        LogicalPlan::Copy(copy) => take_over_copy(copy, options.clone()),
+        LogicalPlan::Dml(insert) => Ok(take_over_insert(insert, options.clone(), session)),
         _ => Ok(None),
     }
 }

@@ -18,10 +18,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::engine::{CORES, gpu};
 use crate::options::{Engine, GpuOptions};
-use crate::sink::{
-    Destination, Feeder, Input, InputStream, Rebatcher, Write, WriteSpec, WrittenFile,
-};
-use crate::store::WriteMode;
+use crate::sink::{Destination, Feeder, Input, InputStream, Rebatcher, Write, WriteSpec};
+use crate::store::{Ticket, WriteMode};
 
 /// Writes Parquet files, one directory a partition key, and publishes all of them or none.
 ///
@@ -30,7 +28,7 @@ use crate::store::WriteMode;
 #[derive(Debug)]
 pub struct PartitionedParquetSink {
     pub(super) spec: Arc<WriteSpec>,
-    metrics: ExecutionPlanMetricsSet,
+    pub(super) metrics: ExecutionPlanMetricsSet,
 }
 
 pub(super) fn as_input(batches: SendableRecordBatchStream) -> InputStream {
@@ -75,24 +73,30 @@ impl PartitionedParquetSink {
             options,
             (Vec::new(), schema),
             &[],
-        )
+        )?
+        .for_this_machine()
         .map(Self::new)
     }
 
     pub(super) fn new(spec: WriteSpec) -> Self {
+        Self::with_metrics(spec, ExecutionPlanMetricsSet::new())
+    }
+
+    pub(super) fn with_metrics(spec: WriteSpec, metrics: ExecutionPlanMetricsSet) -> Self {
         Self {
             spec: Arc::new(spec),
-            metrics: ExecutionPlanMetricsSet::new(),
+            metrics,
         }
     }
 
     /// Reads all streams at once. The order of each is kept within a key.
-    pub(super) async fn write(
+    pub(super) async fn feed(
         &self,
+        ticket: Option<Ticket>,
         streams: impl FnOnce(&Arc<Feeder>) -> Result<Vec<InputStream>>,
         context: &TaskContext,
-    ) -> Result<Vec<WrittenFile>> {
-        let write = Write::begin(Arc::clone(&self.spec), context, &self.metrics).await?;
+    ) -> Result<Write> {
+        let write = Write::begin(Arc::clone(&self.spec), ticket, context, &self.metrics).await?;
         let streams = match streams(write.feeder()) {
             Ok(streams) => streams,
             Err(error) => return write.abort().await.and(Err(error)),
@@ -129,7 +133,7 @@ impl PartitionedParquetSink {
                 return write.abort().await.and(Err(error));
             }
         }
-        write.commit().await
+        Ok(write)
     }
 
     /// Names and values for EXPLAIN.
@@ -166,6 +170,15 @@ impl PartitionedParquetSink {
             .iter()
             .filter(|leaf| gpu::compresses_on_host(leaf.compression));
         let lists = [
+            (
+                "devices",
+                Some(self.spec.devices())
+                    .filter(|devices| uses_gpu && devices.len() > 1)
+                    .into_iter()
+                    .flatten()
+                    .map(usize::to_string)
+                    .collect(),
+            ),
             ("partitioned_by", destination.key_names.clone()),
             ("sort", sort.iter().map(ToString::to_string).collect()),
             ("cpu_columns", host_columns.filter(|_| uses_gpu).collect()),
@@ -227,7 +240,9 @@ impl DataSink for PartitionedParquetSink {
         context: &Arc<TaskContext>,
     ) -> Result<u64> {
         Ok(self
-            .write(|_| Ok(vec![as_input(data)]), context)
+            .feed(None, |_| Ok(vec![as_input(data)]), context)
+            .await?
+            .commit()
             .await?
             .iter()
             .map(|file| file.rows)

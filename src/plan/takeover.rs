@@ -72,7 +72,7 @@ impl FileFormat for CopyFormat<dyn FileFormat> {
     async fn create_writer_physical_plan(
         &self,
         input: Arc<dyn ExecutionPlan>,
-        _: &dyn Session,
+        state: &dyn Session,
         config: FileSinkConfig,
         _: Option<LexRequirement>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
@@ -88,6 +88,7 @@ impl FileFormat for CopyFormat<dyn FileFormat> {
             parquet.options(),
             self.options.clone(),
             None,
+            state,
         )?))
     }
 
@@ -168,6 +169,7 @@ impl TableProvider for InsertTarget {
             &self.parquet,
             self.options.clone(),
             order,
+            state,
         )?))
     }
 

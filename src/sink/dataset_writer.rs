@@ -93,9 +93,10 @@ impl DatasetWriter {
             options.gpu,
             (order.clone(), &schema),
             &order,
-        )?;
+        )?
+        .for_this_machine()?;
         let metrics = ExecutionPlanMetricsSet::new();
-        let write = Write::begin(Arc::new(spec), &ctx.task_ctx(), &metrics).await?;
+        let write = Write::begin(Arc::new(spec), None, &ctx.task_ctx(), &metrics).await?;
         Ok(Self {
             write,
             schema,

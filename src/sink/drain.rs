@@ -53,6 +53,7 @@ pub struct Drain<E: Engine> {
     shared: Arc<Shared>,
     engine: Arc<E>,
     limits: Limits,
+    workers: usize,
     orderer: Threads,
     encoders: Threads,
     /// By key, the rows that earlier windows sent to its files.
@@ -62,16 +63,17 @@ pub struct Drain<E: Engine> {
 }
 
 impl<E: Engine> Drain<E> {
-    pub(super) fn new(shared: &Arc<Shared>, engine: &Arc<E>) -> Result<Self> {
+    pub(super) fn new(shared: &Arc<Shared>, engine: &Arc<E>, workers: usize) -> Result<Self> {
         let limits = Limits::new(&shared.spec)?;
         Ok(Self {
             shared: Arc::clone(shared),
             engine: Arc::clone(engine),
             limits,
+            workers,
             orderer: Threads::new("gpu-sink-order", 1),
             encoders: Threads::new("gpu-sink-encode", engine.appetite().slices_at_once),
             rows_sent: Mutex::default(),
-            files: Arc::new(Files::new(shared, limits)),
+            files: Arc::new(Files::new(shared, limits, workers)),
             runs: (!shared.spec.sort.is_empty())
                 .then(|| Runs::new(&shared.spec.held))
                 .transpose()?,
@@ -115,7 +117,8 @@ impl<E: Engine> Drain<E> {
         });
         let appetite = self.engine.appetite();
         let most_output = (appetite.slice_weight
-            * (appetite.slices_at_once as u64 + SLICES_WAITING))
+            * (appetite.slices_at_once as u64 + SLICES_WAITING)
+            * self.workers as u64)
             .min(self.shared.memory.for_output() as u64);
         let cost = |part: &Part| {
             part.weight

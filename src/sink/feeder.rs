@@ -9,6 +9,7 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{Result, exec_datafusion_err, exec_err, internal_datafusion_err};
 use futures::{Stream, StreamExt, TryStreamExt};
 
+use super::dealer::Dealer;
 use super::files::Sealed;
 use super::sizing::Profile;
 use super::windows::{Pipeline, Windows};
@@ -179,9 +180,13 @@ impl Feeder {
 
     async fn start(&self, first_rows: Vec<Rows>, outlook: Outlook) -> Result<()> {
         let (shared, takes_pages) = (Arc::clone(&self.shared), self.takes_pages.load(Relaxed));
-        let pipeline = self
-            .blocking(move || choose_engine(&shared, outlook, takes_pages))
-            .await?;
+        let choose = move || {
+            Ok((
+                choose_engine(&shared, outlook, takes_pages, &first_rows)?,
+                first_rows,
+            ))
+        };
+        let (pipeline, first_rows) = self.blocking(choose).await?;
         for rows in first_rows {
             pipeline.push(rows, false).await?;
         }
@@ -218,6 +223,7 @@ fn choose_engine(
     shared: &Arc<Shared>,
     outlook: Outlook,
     takes_pages: bool,
+    first_rows: &[Rows],
 ) -> Result<Box<dyn Pipeline>> {
     let Shared {
         spec,
@@ -237,20 +243,32 @@ fn choose_engine(
             .min((memory.for_output() / at_once).max(256 << 10) as u64)
     };
     if spec.options.engine == Engine::Gpu || spec.options.engine == Engine::Auto && is_large {
-        let settings = gpu::Settings {
-            ordinal: spec.options.devices[0],
+        let workers = spec.devices().len();
+        let settings = |ordinal| gpu::Settings {
+            ordinal,
             memory_limit: spec.options.memory_limit,
             schema: &spec.held,
             sort_keys_vary: spec.sort_keys_vary,
-            slice_weight: slice_weight(GPU_SLICE, 6),
+            slice_weight: slice_weight(GPU_SLICE, 6 * workers),
+            transfer_budget: memory.for_transfers() / workers,
             takes_pages,
         };
-        let engine = spec.reason_against_gpu().map_or_else(
-            || GpuEngine::new(settings, memory, metrics).map_err(|error| error.to_string()),
-            Err,
-        );
-        match engine {
-            Ok(engine) => return Ok(Box::new(Windows::new(shared, engine, profile)?)),
+        let open = |ordinal: &usize| {
+            GpuEngine::new(settings(*ordinal), memory, metrics).map_err(|error| error.to_string())
+        };
+        let engines: Result<Vec<_>, _> = spec
+            .reason_against_gpu()
+            .map_or_else(|| spec.devices().iter().map(open).collect(), Err);
+        match engines {
+            Ok(engines) => {
+                let start =
+                    |engine| Ok(Box::new(Windows::new(shared, engine, profile, workers)?) as _);
+                let mut pipelines = engines.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+                return Ok(match workers {
+                    1 => pipelines.remove(0),
+                    _ => Box::new(Dealer::new(shared, pipelines, first_rows)),
+                });
+            }
             Err(reason) if spec.options.engine == Engine::Gpu => {
                 return exec_err!("gpu.engine is 'gpu', but {reason}");
             }
@@ -261,7 +279,7 @@ fn choose_engine(
         slice_weight: slice_weight(CPU_SLICE, CORES.current_num_threads()),
         metrics: Arc::clone(metrics),
     };
-    Ok(Box::new(Windows::new(shared, engine, profile)?))
+    Ok(Box::new(Windows::new(shared, engine, profile, 1)?))
 }
 
 fn warn_once(reason: String) {

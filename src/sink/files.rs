@@ -66,14 +66,17 @@ pub struct Files {
 }
 
 impl Files {
-    pub(super) fn new(shared: &Arc<Shared>, limits: Limits) -> Self {
+    pub(super) fn new(shared: &Arc<Shared>, limits: Limits, workers: usize) -> Self {
         let most = shared
             .staging
             .concurrency()
             .min(shared.memory.for_transfers() / MEMORY_PER_WRITER)
+            .div_ceil(workers)
             .max(1);
         // A write to the page cache keeps a core busy, and more threads would only starve the engine's.
-        let near = (CORES.current_num_threads() * 3 / 4).max(2).min(most);
+        let near = (CORES.current_num_threads() * 3 / 4 / workers)
+            .max(2)
+            .min(most);
         let is_distant = shared.staging.is_distant();
         Self {
             shared: Arc::clone(shared),

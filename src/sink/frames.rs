@@ -33,10 +33,10 @@ impl Feeder {
         let size = sizes.iter().sum::<f64>();
         let mut engine = None;
         if let Some(ordinal) = frame.device() {
-            let ours = spec.options.devices[0];
-            if ordinal != ours && spec.options.engine != Engine::Cpu {
+            let ours = spec.devices();
+            if ours != [ordinal] && spec.options.engine != Engine::Cpu {
                 return exec_err!(
-                    "the frame is on GPU {ordinal}, and this write uses GPU {ours}; set gpu.devices"
+                    "the frame is on GPU {ordinal}, and this write uses {ours:?}; set gpu.devices to {ordinal}"
                 );
             }
             let waiting = Arc::clone(&frame);

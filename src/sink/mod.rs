@@ -16,6 +16,7 @@
 mod compatibility;
 mod dataset_options;
 mod dataset_writer;
+mod dealer;
 mod drain;
 mod feeder;
 mod files;
@@ -36,7 +37,7 @@ use std::sync::Arc;
 pub use dataset_options::DatasetOptions;
 pub use dataset_writer::DatasetWriter;
 pub use feeder::Feeder;
-pub use files::WrittenFile;
+pub use files::{Sealed, WrittenFile};
 pub use intake::{Input, InputStream, Rebatcher, batch_of};
 pub use sizing::Profile;
 pub use spec::{Destination, WriteSpec};

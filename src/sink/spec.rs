@@ -20,6 +20,7 @@ use crate::format::Layout;
 use crate::options::{Engine, FloatEncoding, GpuOptions};
 use crate::store::Target;
 
+const MAX_WORKERS: usize = 64;
 const MAX_LEAVES: usize = 32_768;
 
 /// Where rows go.
@@ -176,7 +177,7 @@ impl WriteSpec {
             held.push(Arc::new(Field::new("sort key", DataType::Binary, false)));
         }
 
-        let spec = Self {
+        Ok(Self {
             destination,
             options,
             schema,
@@ -186,18 +187,30 @@ impl WriteSpec {
             sort,
             sort_keys_vary,
             held: Arc::new(Schema::new(held)),
-        };
-        if spec.options.engine == Engine::Gpu {
-            let column = spec
+        })
+    }
+
+    /// Refuses `gpu.engine = 'gpu'` where this machine cannot honour it.
+    pub fn for_this_machine(self) -> Result<Self> {
+        if self.options.engine == Engine::Gpu {
+            let column = self
                 .host_columns()
                 .into_iter()
                 .next()
                 .map(|(name, reason)| format!("column '{name}': {reason}"));
-            if let Some(reason) = spec.reason_against_gpu().or(column) {
+            if let Some(reason) = self.reason_against_gpu().or(column) {
                 return plan_err!("gpu.engine is 'gpu', but {reason}");
             }
         }
-        Ok(spec)
+        Ok(self)
+    }
+
+    /// One for each worker. A write without keys has nothing to deal out.
+    pub fn devices(&self) -> &[usize] {
+        match self.key_columns.is_empty() {
+            true => &self.options.devices[..1],
+            false => &self.options.devices,
+        }
     }
 
     /// The input's columns whose values the host needs: the keys, and what is sorted by.
@@ -214,9 +227,9 @@ impl WriteSpec {
         if self.layout.properties.content_defined_chunking().is_some() {
             return Some("only the CPU engine does content-defined chunking".into());
         }
-        Device::probe(self.options.devices[0])
-            .err()
-            .map(|error| error.to_string())
+        self.devices()
+            .iter()
+            .find_map(|ordinal| Some(Device::probe(*ordinal).err()?.to_string()))
     }
 
     /// The columns that the CPU encodes even when the GPU is used, each with the reason.
@@ -227,9 +240,9 @@ impl WriteSpec {
 
 fn check_options(options: &GpuOptions) -> Result<()> {
     options.validate()?;
-    if options.devices.len() != 1 {
+    if options.devices.len() > MAX_WORKERS {
         return config_err!(
-            "gpu.devices names {} devices, and a write uses one",
+            "gpu.devices names {} devices, and the limit is {MAX_WORKERS}",
             options.devices.len()
         );
     }

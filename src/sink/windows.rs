@@ -109,6 +109,7 @@ pub struct Windows<E: Engine> {
     engine: Arc<E>,
     drain: Arc<Drain<E>>,
     sizing: Sizing,
+    workers: usize,
 
     /// Not an async lock: a task woken by its holder would wait for that one's next batch.
     state: Mutex<State<E>>,
@@ -131,7 +132,13 @@ impl<E: Engine> Filling<E> {
 }
 
 impl<E: Engine> Windows<E> {
-    pub(super) fn new(shared: &Arc<Shared>, engine: E, profile: Profile) -> Result<Self> {
+    /// Each of the write's `workers` has an equal share of its keys and host memory.
+    pub(super) fn new(
+        shared: &Arc<Shared>,
+        engine: E,
+        profile: Profile,
+        workers: usize,
+    ) -> Result<Self> {
         let (appetite, engine) = (engine.appetite(), Arc::new(engine));
         let state = State {
             filling: Filling::new(&*engine, shared),
@@ -141,13 +148,14 @@ impl<E: Engine> Windows<E> {
             heaviest_run: 0,
             is_merging: false,
         };
-        let staged_at_once = (shared.memory.for_output() / STAGED_WEIGHT as usize)
+        let staged_at_once = (shared.memory.for_output() / workers / STAGED_WEIGHT as usize)
             .clamp(1, CORES.current_num_threads());
         let staging_permits = (staged_at_once as u32 * TURN_ALONE).max(2 * TURN_BESIDE_WRITERS);
         Ok(Self {
             shared: Arc::clone(shared),
-            drain: Arc::new(Drain::new(shared, &engine)?),
+            drain: Arc::new(Drain::new(shared, &engine, workers)?),
             engine,
+            workers,
             sizing: Sizing::new(shared, profile, appetite.slice_weight),
 
             state: Mutex::new(state),
@@ -160,7 +168,7 @@ impl<E: Engine> Windows<E> {
     /// For all windows together.
     fn budget(&self) -> Footprint {
         Footprint {
-            host: self.shared.memory.for_windows(),
+            host: self.shared.memory.for_windows() / self.workers,
             device: self.engine.appetite().device_memory.unwrap_or(0),
         }
     }
@@ -278,8 +286,10 @@ impl<E: Engine> Windows<E> {
         let filling = &state.filling;
         let largest = self.sizing.largest_window(self.budget());
         let wanted = || {
-            self.sizing
-                .window_weight(self.shared.keys.len(), state.closed_weight)
+            self.sizing.window_weight(
+                self.shared.keys.len().div_ceil(self.workers),
+                state.closed_weight,
+            )
         };
         !(filling.footprint + footprint).fits(largest)
             || filling.size.rows + size.rows > MOST_ROWS

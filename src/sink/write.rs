@@ -10,10 +10,10 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::feeder::Feeder;
 use super::keys::KeyTable;
-use super::{Shared, WriteSpec, WrittenFile, compatibility};
+use super::{Sealed, Shared, WriteSpec, WrittenFile, compatibility};
 use crate::memory::{HostMemory, Pending};
 use crate::metrics::{Metrics, ProgressListener, Reporter};
-use crate::store::{Settings, Staging};
+use crate::store::{Settings, Staging, Ticket};
 
 /// Dropping this before `commit` is over removes everything that it wrote.
 pub struct Write {
@@ -43,8 +43,10 @@ pub async fn off_runtime<T: Send + 'static>(
 }
 
 impl Write {
+    /// With a `ticket`, this is a task of another process's write.
     pub async fn begin(
         spec: Arc<WriteSpec>,
+        ticket: Option<Ticket>,
         context: &TaskContext,
         metrics: &ExecutionPlanMetricsSet,
     ) -> Result<Self> {
@@ -74,13 +76,14 @@ impl Write {
             Handle::current(),
         );
         let shared = off_runtime(move || {
-            let staging = Staging::begin(
-                target.clone(),
-                settings,
-                Arc::clone(&pending) as _,
-                handle.clone(),
-            )?;
-            compatibility::check(&spec, &target, &handle)?;
+            let holder = Arc::clone(&pending) as _;
+            let staging = if let Some(ticket) = ticket {
+                Staging::begin_task(target, settings, ticket, holder, handle)?
+            } else {
+                let staging = Staging::begin(target.clone(), settings, holder, handle.clone())?;
+                compatibility::check(&spec, &target, &handle)?;
+                staging
+            };
             Ok(Shared {
                 keys: KeyTable::new(&spec)?,
                 observed: Default::default(),
@@ -108,24 +111,86 @@ impl Write {
         &self.feeder
     }
 
-    /// Publishes the files and returns them, sorted by path.
-    pub async fn commit(mut self) -> Result<Vec<WrittenFile>> {
-        let sealed = match self.shared.tasks.unless_failed(self.feeder.seal()).await {
-            Ok(sealed) => sealed,
-            Err(error) => return self.abort().await.and(Err(error)),
-        };
-        let (sealed, mut files): (Vec<_>, Vec<_>) = sealed.into_iter().unzip();
-        let (read, written) = (
-            self.shared.metrics.rows_read.value() as u64,
-            files.iter().map(|file| file.rows).sum::<u64>(),
-        );
-        if read != written {
-            let error = internal_datafusion_err!(
-                "{read} rows were read and {written} written, so nothing was published"
-            );
-            return self.abort().await.and(Err(error));
-        }
+    /// For a write whose progress only its tasks know.
+    pub fn unreported(mut self) -> Self {
+        self._reporter = None;
+        self
+    }
 
+    /// Lets tasks stage the files, which `commit_delegated` then takes.
+    pub async fn delegate(&self) -> Result<Ticket> {
+        let shared = Arc::clone(&self.shared);
+        self.feeder
+            .blocking(move || Ok(shared.staging.delegate()?))
+            .await
+    }
+
+    pub async fn commit_delegated(self, files: Vec<Sealed>) -> Result<Vec<WrittenFile>> {
+        let metrics = &self.shared.metrics;
+        for (_, file) in &files {
+            metrics.files.add(1);
+            metrics.rows_written.add(file.rows as usize);
+            metrics.bytes_written.add(file.bytes as usize);
+        }
+        self.publish(files).await
+    }
+
+    /// Publishes the files and returns them, sorted by path.
+    pub async fn commit(self) -> Result<Vec<WrittenFile>> {
+        match self.seal().await {
+            Ok(files) => self.publish(files).await,
+            Err(error) => self.abort().await.and(Err(error)),
+        }
+    }
+
+    /// Ends a task, and returns the files that it staged.
+    pub async fn hand_over(mut self) -> Result<Vec<Sealed>> {
+        let handed = async {
+            let (files, shared) = (self.seal().await?, Arc::clone(&self.shared));
+            let pipeline = self.feeder.take_pipeline();
+            let hand_over = move || {
+                drop(pipeline);
+                let staged: Vec<_> = files.iter().map(|(staged, _)| staged.clone()).collect();
+                Ok(shared.staging.hand_over(&staged).map(|()| files)?)
+            };
+            self.feeder.blocking(hand_over).await
+        };
+        match handed.await {
+            Ok(files) => {
+                self.is_over = true;
+                let Metrics {
+                    gpu_pages,
+                    cpu_pages,
+                    rows_written,
+                    ..
+                } = &*self.shared.metrics;
+                log::info!(
+                    "staged {} files: {} rows, {} GPU pages, {} CPU pages",
+                    files.len(),
+                    rows_written.value(),
+                    gpu_pages.value(),
+                    cpu_pages.value()
+                );
+                Ok(files)
+            }
+            Err(error) => self.abort().await.and(Err(error)),
+        }
+    }
+
+    async fn seal(&self) -> Result<Vec<Sealed>> {
+        let files = self.shared.tasks.unless_failed(self.feeder.seal()).await?;
+        let read = self.shared.metrics.rows_read.value() as u64;
+        let written: u64 = files.iter().map(|(_, file)| file.rows).sum();
+        if read != written {
+            return Err(internal_datafusion_err!(
+                "{read} rows were read and {written} written, so nothing was published"
+            ));
+        }
+        Ok(files)
+    }
+
+    async fn publish(mut self, files: Vec<Sealed>) -> Result<Vec<WrittenFile>> {
+        let (sealed, mut files): (Vec<_>, Vec<_>) = files.into_iter().unzip();
         // Giving back the engine's memory takes about as long as the commit, and runs beside it.
         let pipeline = self.feeder.take_pipeline();
         let release = off_runtime(move || {

@@ -2,11 +2,13 @@
 
 use std::io::{self, ErrorKind};
 
+use serde::{Deserialize, Serialize};
+
 use super::backend::Backend;
 use super::layout::{attempt_of, join};
 use super::liveness::Heartbeat;
 
-#[derive(Clone)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Attempt {
     pub area: String,
     pub name: String,
@@ -77,7 +79,13 @@ impl Attempt {
         let had_entries = !paths.is_empty();
         let unsettled = paths.contains(&self.record());
         backend.remove_staged(&self.staged())?;
-        paths.retain(|path| path.ends_with(".tmp") || *path == self.outcome() && !unsettled);
+        // An object store lists the objects that tasks staged, and has no directory to remove.
+        let staged = self.staged() + "/";
+        paths.retain(|path| {
+            path.ends_with(".tmp")
+                || path.starts_with(&staged)
+                || *path == self.outcome() && !unsettled
+        });
         backend.remove(&paths)?;
         backend.remove(&[self.owner()])?;
         backend.prune(std::slice::from_ref(&self.area));

@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use super::layout::Layout;
 use super::local::LocalBackend;
 use super::object::ObjectBackend;
-use super::{SealedFile, Target};
+use super::{SealedFile, Target, Ticket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -127,6 +127,14 @@ pub(super) trait Stage: Send + Sync {
 
     /// Publishes each file whole. No call is still running when it returns.
     fn publish(&self, files: &[SealedFile], if_taken: IfTaken) -> io::Result<()>;
+
+    /// For a task: makes its files whole in their staging place, where the write finds them.
+    fn hand_over(&self, _files: &[SealedFile]) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// As `publish`, for files that tasks have handed over.
+    fn adopt(&self, ticket: &Ticket, files: &[SealedFile], if_taken: IfTaken) -> io::Result<()>;
 
     /// Lets go of whatever was not published.
     fn discard(&self) {}

@@ -109,7 +109,10 @@ pub(super) fn new_attempt_name() -> String {
 
 /// The attempt that an entry of a staging area belongs to.
 pub(super) fn attempt_of(entry: &str) -> Option<&str> {
-    entry.split('.').next().filter(|stem| is_attempt_name(stem))
+    entry
+        .split(['.', '/'])
+        .next()
+        .filter(|stem| is_attempt_name(stem))
 }
 
 /// A name for an owner file that is still being made. It belongs to no attempt.
@@ -121,7 +124,7 @@ pub(super) fn is_draft(entry: &str) -> bool {
     entry.starts_with(DRAFT)
 }
 
-fn is_attempt_name(text: &str) -> bool {
+pub(super) fn is_attempt_name(text: &str) -> bool {
     text.len() == ATTEMPT_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 

@@ -13,6 +13,7 @@ mod attempt;
 mod backend;
 mod commit;
 mod dataset;
+mod delegation;
 mod layout;
 mod liveness;
 mod local;
@@ -33,6 +34,7 @@ use object_store::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub use dataset::{ExistingFile, sample_file};
+pub use delegation::Ticket;
 pub use recovery::{clear_dead_writes, settle};
 pub use staging::{StagedFile, Staging};
 

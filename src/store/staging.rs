@@ -13,12 +13,12 @@ use super::attempt::Attempt;
 use super::backend::{Backend, FileWriter, IfTaken, Stage};
 use super::commit::Change;
 use super::dataset::Dataset;
-use super::layout::{Layout, data_file_name, is_plain, join, new_attempt_name};
+use super::layout::{Layout, data_file_name, is_attempt_name, is_plain, join, new_attempt_name};
 use super::liveness::Heartbeat;
 use super::local::{LocalBackend, LocalStage};
 use super::object::{ObjectBackend, ObjectStage};
 use super::recovery::{Scope, recover};
-use super::{Holder, SealedFile, Settings, Target, WriteMode, explain, invalid_input};
+use super::{Holder, SealedFile, Settings, Target, Ticket, WriteMode, explain, invalid_input};
 
 /// A write whose files no reader sees until [`commit`](Self::commit). Dropping it aborts.
 pub struct Staging {
@@ -43,6 +43,10 @@ struct Write {
 struct State {
     /// Local writes have one from the start; an object store needs one only to commit.
     running: Option<(Attempt, Heartbeat)>,
+    /// Set once tasks are to stage its files.
+    delegated: Option<Ticket>,
+    /// For a task: the write that it stages for, until it has handed its files over.
+    serves: Option<Ticket>,
     ended: bool,
 }
 
@@ -60,13 +64,13 @@ impl Staging {
             let (backend, areas) = backend.prepare_write(&layout)?;
             let write = Write::begin(Arc::new(backend.clone()), layout, target, settings)?;
             let attempt = write.attempt(&mut write.state.lock(), &areas)?;
-            let stage = LocalStage::new(backend, write.layout.clone(), &attempt)?;
+            let stage = LocalStage::new(backend, write.layout.clone(), attempt.staged(), true)?;
             (write, Arc::new(stage))
         } else {
             let backend = ObjectBackend::new(&target, runtime);
             let layout = Layout::as_spelled(&target);
             let write = Write::begin(Arc::new(backend.clone()), layout, target, settings)?;
-            let stage = ObjectStage::new(backend, write.layout.clone(), holder);
+            let stage = ObjectStage::new(backend, write.layout.clone(), None, holder);
             (write, Arc::new(stage))
         };
         Ok(Self {
@@ -74,6 +78,81 @@ impl Staging {
             stage,
             files_created: AtomicUsize::new(0),
         })
+    }
+
+    /// Begins one try at a task of the write that gave out `ticket`.
+    pub fn begin_task(
+        target: Target,
+        settings: Settings,
+        ticket: Ticket,
+        holder: Arc<dyn Holder>,
+        runtime: Handle,
+    ) -> io::Result<Self> {
+        let (layout, attempt_name) = (Layout::as_spelled(&target), new_attempt_name());
+        let directory = ticket.directory_of(&attempt_name);
+        let (backend, stage): (Arc<dyn Backend>, Arc<dyn Stage>) = if target.local {
+            let backend = LocalBackend::new(settings.sync, settings.max_open_files);
+            ticket.check_write_is_live(&backend)?;
+            (
+                Arc::new(backend.clone()),
+                Arc::new(LocalStage::new(backend, layout.clone(), directory, false)?),
+            )
+        } else {
+            let backend = ObjectBackend::new(&target, runtime);
+            ticket.check_write_is_live(&backend)?;
+            (
+                Arc::new(backend.clone()),
+                Arc::new(ObjectStage::new(
+                    backend,
+                    layout.clone(),
+                    Some(directory),
+                    holder,
+                )),
+            )
+        };
+        let state = Mutex::new(State {
+            serves: Some(ticket),
+            ..State::default()
+        });
+        let write = Write {
+            backend,
+            layout,
+            key_names: target.key_names,
+            settings,
+            attempt_name,
+            listed: Vec::new(),
+            state,
+        };
+        Ok(Self {
+            write,
+            stage,
+            files_created: AtomicUsize::new(0),
+        })
+    }
+
+    /// Lets tasks stage the files. `commit` then takes theirs.
+    pub fn delegate(&self) -> io::Result<Ticket> {
+        let mut state = self.write.state.lock();
+        let ticket = Ticket(self.write.attempt(&mut state, &self.write.layout.areas())?);
+        Ok(state.delegated.insert(ticket).clone())
+    }
+
+    /// Ends a task, and leaves its files to the write.
+    pub fn hand_over(&self, files: &[SealedFile]) -> io::Result<()> {
+        let mut state = self.write.state.lock();
+        let Some(ticket) = state.serves.clone() else {
+            return Err(self.write.misuse("the task has already ended"));
+        };
+        self.stage.hand_over(files)?;
+        if let Err(error) = ticket.check_write_is_live(&*self.write.backend) {
+            // Whatever is staged after the write has cleared its attempt would stay.
+            if error.kind() == io::ErrorKind::NotFound {
+                let _ = ticket.0.clear(&*self.write.backend);
+            }
+            return Err(error);
+        }
+        (state.serves, state.ended) = (None, true);
+        Ok(())
     }
 
     /// How many threads should write files at once.
@@ -137,7 +216,12 @@ impl Staging {
 
     fn publish(&self, state: &mut State, files: &[SealedFile]) -> io::Result<()> {
         let write = &self.write;
-        write.check_files(files)?;
+        let delegated = state.delegated.clone();
+        write.check_files(files, delegated.is_some())?;
+        let place = |if_taken| match &delegated {
+            Some(ticket) => self.stage.adopt(ticket, files, if_taken),
+            None => self.stage.publish(files, if_taken),
+        };
         let mut change = Change {
             backend: &*write.backend,
             layout: write.layout.clone(),
@@ -145,7 +229,7 @@ impl Staging {
             remove: Vec::new(),
         };
         if write.layout.file_name.is_some() {
-            return self.publish_single_file(&change, files);
+            return self.publish_single_file(&change, place);
         }
         let undo = |error: io::Error, change: &Change| match change.remove_new_files() {
             Ok(()) => error,
@@ -157,7 +241,7 @@ impl Staging {
             Err(error) => return Err(undo(error, &change)),
         }
         change.remove = write.dataset().replaced_files(&write.listed, &change.add)?;
-        let publish = || self.stage.publish(files, IfTaken::Fail);
+        let publish = || place(IfTaken::Fail);
         match (files.len(), change.remove.len()) {
             (0, 0) => Ok(()),
             // One file appears whole or not at all, so there is nothing to record.
@@ -168,12 +252,16 @@ impl Staging {
         }
     }
 
-    fn publish_single_file(&self, change: &Change, files: &[SealedFile]) -> io::Result<()> {
+    fn publish_single_file(
+        &self,
+        change: &Change,
+        place: impl FnOnce(IfTaken) -> io::Result<()>,
+    ) -> io::Result<()> {
         let if_taken = match self.write.settings.write_mode {
             WriteMode::ErrorIfExists => IfTaken::Fail,
             _ => IfTaken::Replace,
         };
-        self.stage.publish(files, if_taken)?;
+        place(if_taken)?;
         let context = "the new file is published, but may not survive a power failure";
         let synced = change.sync_new_files();
         synced.map_err(|error| explain(error, context))
@@ -227,9 +315,12 @@ impl Write {
         Ok(state.running.insert(running).0.clone())
     }
 
-    fn check_files(&self, files: &[SealedFile]) -> io::Result<()> {
+    fn check_files(&self, files: &[SealedFile], is_delegated: bool) -> io::Result<()> {
         let mut paths = HashSet::with_capacity(files.len());
-        let is_wrong = |file: &&SealedFile| file.attempt != self.attempt_name;
+        let is_wrong = |file: &&SealedFile| match is_delegated {
+            true => !is_attempt_name(&file.attempt) || !is_plain(&file.path),
+            false => file.attempt != self.attempt_name,
+        };
         let stranger = files.iter().find(is_wrong);
         match stranger.or_else(|| files.iter().find(|file| !paths.insert(&file.path))) {
             Some(SealedFile { path, .. }) => Err(self.misuse(&format!(
@@ -242,6 +333,12 @@ impl Write {
     fn end(&self, state: &mut State, filled_target: bool) {
         if std::mem::replace(&mut state.ended, true) {
             return;
+        }
+        if let Some(ticket) = state.serves.take() {
+            // The write removes whatever this leaves.
+            let _ = self
+                .backend
+                .remove_staged(&ticket.directory_of(&self.attempt_name));
         }
         if let Some((attempt, heartbeat)) = state.running.take() {
             // The attempt stays live during the slow part, or other writes would join in.

@@ -82,7 +82,7 @@ class ModeTests:
         for self.engine in ENGINES:
             for mode in ("append", "overwrite", "overwrite_partitions"):
                 with self.subTest(engine=self.engine, mode=mode):
-                    self.assert_refused(copy(failing, self.target, write_mode=mode), "by zero")
+                    self.assert_refused(copy(failing, self.target, write_mode=mode), "(?i)by ?zero")
 
     def test_an_append_that_does_not_fit_is_refused(self) -> None:
         self.execute(self.write(OLD))

@@ -71,6 +71,8 @@ def results(output: str) -> list[dict[str, Any]]:
 
 
 class CliTest(unittest.TestCase):
+    program: Sequence[str | Path] = (PROGRAM,)
+
     def setUp(self) -> None:
         self.engine = "cpu"
         self.environment = {name: os.environ[name] for name in os.environ if name != "RUST_LOG"}
@@ -84,7 +86,7 @@ class CliTest(unittest.TestCase):
         """Without `-c`, the program waits for statements on its standard input."""
         pipe = subprocess.PIPE
         process = subprocess.Popen(
-            [*launcher, PROGRAM, "--quiet", "--format=nd-json", "--rc", os.devnull, *flags],
+            [*launcher, *self.program, "--quiet", "--format=nd-json", "--rc", os.devnull, *flags],
             cwd=self.directory,
             env=self.environment | {"LD_LIBRARY_PATH": str(EMULATOR)},
             stdin=pipe,

@@ -131,5 +131,5 @@ class ScanTest(CliTest):
         for source in sorted(Path(os.environ["GPU_SINK_SCAN_FILES"]).glob("*.parquet")):
             with self.subTest(file=source.name):
                 plan = self.compare(source)
-                facts = r"cpu_in_files=\[.*?\)\]|decoded_pages=[^,]+|host_row_groups=\d+|scan=stock.*?\)"
+                facts = r"(?:cpu_in_files|decoded_pages|host_row_groups|scan)=.*?(?=, \w+=)"
                 print(source.name, *re.findall(facts, plan))

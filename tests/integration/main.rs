@@ -20,3 +20,4 @@ mod scan_plans;
 mod slt;
 mod statistics;
 mod support;
+mod workers;

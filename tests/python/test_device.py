@@ -75,7 +75,7 @@ class DeviceTest(PackageTest):
         frame = arrays()
         with self.assertRaisesRegex(ValueError, "'k' is on GPU 1, and those before it on GPU 0"):
             write_dataset(on_device(frame) | {"k": DeviceArray(frame["k"], device=1)}, self.out)
-        with self.assertRaisesRegex(ValueError, "on GPU 1, and this write uses GPU 0"):
+        with self.assertRaisesRegex(ValueError, r"on GPU 1, and this write uses \[0\]"):
             write_dataset(on_device(frame, device=1), self.out, "k", devices=0)
         self.assert_empty()
         write_dataset(on_device(frame, device=1), self.out, "k")

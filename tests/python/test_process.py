@@ -15,7 +15,10 @@ import pyarrow as pa
 from datafusion_gpu_sink import sql, write_dataset
 from support import PackageTest, arrays, as_table
 
-ENDLESS = "COPY (SELECT value AS v, value % 3 AS k FROM range(1000000000000)) TO '{}/' STORED AS PARQUET PARTITIONED BY (k)"
+ENDLESS = """
+    COPY (SELECT value AS v, value % 3 AS k FROM range(1000000000000))
+    TO '{}/' STORED AS PARQUET PARTITIONED BY (k)
+"""
 
 
 def stream_of(batches):

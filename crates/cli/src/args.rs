@@ -104,7 +104,8 @@ impl Args {
     }
 }
 
-fn parse_bytes(text: &str) -> Result<u64, String> {
+/// Reads a size as people type it.
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
     parse_size::Config::new()
         .with_binary()
         .parse_size(text)

@@ -20,6 +20,7 @@ use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreRegistr
 use datafusion_cli::pool_type::PoolType;
 use datafusion_gpu_sink::{GpuSinkExt, ProgressListener};
 
+use crate::Adapt;
 use crate::args::Args;
 
 /// Where a shell differs from the library's defaults, unless the environment sets the option.
@@ -32,6 +33,7 @@ pub async fn build(
     args: &Args,
     stores: Arc<InstrumentedObjectStoreRegistry>,
     listener: Arc<ProgressListener>,
+    adapt: impl Adapt,
 ) -> Result<SessionContext> {
     let mut runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores);
     if let Some(limit) = args.memory_limit {
@@ -43,9 +45,8 @@ pub async fn build(
     let state = SessionStateBuilder::new()
         .with_config(config(args)?.with_extension(listener))
         .with_runtime_env(runtime.build_arc()?)
-        .with_default_features()
-        .with_gpu_sink()
-        .build();
+        .with_default_features();
+    let state = adapt(state).await?.with_gpu_sink().build();
 
     let ctx = SessionContext::from(state).enable_url_table();
     ctx.refresh_catalogs().await?;

@@ -24,7 +24,7 @@ use crate::args::Args;
 use crate::failure::Failure;
 use crate::script::Script;
 use crate::signals::Signals;
-use crate::{context, secrets, statements};
+use crate::{Adapt, context, secrets, statements};
 
 /// Far above real use, and low enough to catch a file that includes itself.
 const MAX_INCLUDE_DEPTH: usize = 16;
@@ -42,12 +42,17 @@ pub struct Shell {
 }
 
 impl Shell {
-    pub async fn new(args: &Args, listener: ProgressListener, signals: Signals) -> Result<Self> {
+    pub async fn new(
+        args: &Args,
+        listener: ProgressListener,
+        signals: Signals,
+        adapt: impl Adapt,
+    ) -> Result<Self> {
         let stores = Arc::new(
             InstrumentedObjectStoreRegistry::new().with_profile_mode(args.object_store_profiling),
         );
         let listener = Arc::new(listener);
-        let ctx = context::build(args, Arc::clone(&stores), Arc::clone(&listener)).await?;
+        let ctx = context::build(args, Arc::clone(&stores), Arc::clone(&listener), adapt).await?;
         let print = PrintOptions {
             format: args.format,
             quiet: args.quiet,

@@ -77,6 +77,8 @@ pub struct Settings<'a> {
     pub slice_weight: u64,
     /// Whether rows will also come as Parquet pages, which take a share of the memory.
     pub takes_pages: bool,
+    /// The host memory for staging.
+    pub transfer_budget: usize,
 }
 
 pub struct GpuEngine {
@@ -124,7 +126,7 @@ impl GpuEngine {
             PinnedPool::new(&device, move |change| account.resize(change))
         };
 
-        let stager = Stager::new(&device, pinned(), memory.for_transfers());
+        let stager = Stager::new(&device, pinned(), settings.transfer_budget);
         let pages = PageIntake::new(limit, pinned());
         let for_windows = limit - scratch - if settings.takes_pages { pages.share } else { 0 };
         let pinned = pinned();

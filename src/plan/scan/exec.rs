@@ -17,8 +17,8 @@ use datafusion::physical_plan::metrics::{
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use parking_lot::Mutex;
 
-use super::split::{Split, reads_parquet};
-use crate::options::Engine;
+use super::split::Split;
+
 use crate::plan::GpuWriteExec;
 use crate::sink::{Feeder, InputStream, WriteSpec};
 
@@ -33,18 +33,10 @@ impl PhysicalOptimizerRule for ScanOnGpu {
         _: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         plan.transform_down(|node| {
-            let Some(write) = node.downcast_ref::<GpuWriteExec>() else {
-                return Ok(Transformed::no(node));
-            };
-            let (input, spec) = (node.children()[0], &write.sink().spec);
-            let is_for_cpu =
-                || spec.options.engine == Engine::Cpu || spec.reason_against_gpu().is_some();
-            if input.is::<GpuScanExec>() || !reads_parquet(input) || is_for_cpu() {
-                return Ok(Transformed::no(node));
-            }
-            Ok(Transformed::yes(Arc::new(
-                write.with_scan(GpuScanExec::new(input, spec)),
-            )))
+            Ok(match node.downcast_ref::<GpuWriteExec>() {
+                Some(write) => Transformed::yes(Arc::new(write.clone().with_best_scan())),
+                None => Transformed::no(node),
+            })
         })
         .data()
     }
@@ -110,7 +102,10 @@ impl Report {
 }
 
 impl GpuScanExec {
-    fn new(input: &Arc<dyn ExecutionPlan>, spec: &Arc<WriteSpec>) -> Result<Self, String> {
+    pub(in crate::plan) fn new(
+        input: &Arc<dyn ExecutionPlan>,
+        spec: &Arc<WriteSpec>,
+    ) -> Result<Self, String> {
         Ok(Self {
             split: Arc::new(Split::new(input, spec)?),
             input: Arc::clone(input),

@@ -17,3 +17,4 @@ mod light;
 mod split;
 
 pub use exec::{GpuScanExec, ScanOnGpu};
+pub(super) use split::reads_parquet;

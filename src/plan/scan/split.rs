@@ -157,6 +157,8 @@ fn check_scan(
     let least = spec.options.min_input_size;
     if !spec.options.scan {
         Err("gpu.scan is off".into())
+    } else if spec.devices().len() > 1 {
+        Err("rows go to several devices by their keys".into())
     } else if config.expr_adapter_factory.is_some() {
         Err("the table adapts its files in a way of its own".into())
     } else if crypto.file_decryption.is_some() || crypto.factory_id.is_some() {

@@ -11,8 +11,8 @@ use bytes::Bytes;
 use super::descriptors::Slot;
 use super::disk::{self, OpenFile};
 use super::{LocalBackend, PATH_WORKERS, tree};
-use crate::store::SealedFile;
-use crate::store::attempt::Attempt;
+use crate::store::{SealedFile, Ticket};
+
 use crate::store::backend::{Backend, FileWriter, IfTaken, Stage};
 use crate::store::layout::{Layout, ancestors, join, parent};
 use crate::store::workers::SLOW_CALL;
@@ -45,15 +45,19 @@ impl LocalStage {
     pub(in crate::store) fn new(
         backend: LocalBackend,
         layout: Layout,
-        attempt: &Attempt,
+        directory: String,
+        may_be_renamed: bool,
     ) -> io::Result<Self> {
-        let directory = attempt.staged();
         let started = Instant::now();
         disk::make_directory(&directory)?;
         let is_distant = started.elapsed() >= SLOW_CALL;
         let writers = if is_distant { DISTANT_WRITERS } else { WRITERS };
-        let is_outside_table = !ancestors(&attempt.area).any(|above| above == layout.root());
-        let shape = match layout.new_levels > 0 && layout.file_name.is_none() && is_outside_table {
+        let is_outside_table = !ancestors(&directory).any(|above| above == layout.root());
+        let shape = match may_be_renamed
+            && layout.new_levels > 0
+            && layout.file_name.is_none()
+            && is_outside_table
+        {
             true => Shape::Final,
             false => Shape::Buckets((0..BUCKETS).map(|_| AtomicBool::new(false)).collect()),
         };
@@ -72,8 +76,23 @@ impl LocalStage {
     fn staged_name(&self, number: usize, path: &str) -> String {
         match self.shape {
             Shape::Final => path.to_owned(),
-            Shape::Buckets(_) => format!("{}/{number}", number % BUCKETS),
+            Shape::Buckets(_) => bucketed(number),
         }
+    }
+
+    fn place_all(
+        &self,
+        files: &[SealedFile],
+        if_taken: IfTaken,
+        staged: impl Fn(&SealedFile) -> String + Sync,
+    ) -> io::Result<()> {
+        PATH_WORKERS.for_each(files, |file| {
+            let (from, to) = (staged(file), self.layout.place(&file.path));
+            tree::with_parents(&to, || match if_taken {
+                IfTaken::Fail => self.backend.place(&from, &to),
+                IfTaken::Replace => disk::rename(&from, &to),
+            })
+        })
     }
 
     /// Never makes `self.directory` again: if it is gone, so are files that the write needs.
@@ -136,15 +155,20 @@ impl Stage for LocalStage {
     }
 
     fn publish(&self, files: &[SealedFile], if_taken: IfTaken) -> io::Result<()> {
-        PATH_WORKERS.for_each(files, |file| {
-            let from = join(&self.directory, &self.staged_name(file.number, &file.path));
-            let to = self.layout.place(&file.path);
-            tree::with_parents(&to, || match if_taken {
-                IfTaken::Fail => self.backend.place(&from, &to),
-                IfTaken::Replace => disk::rename(&from, &to),
-            })
+        self.place_all(files, if_taken, |file| {
+            join(&self.directory, &self.staged_name(file.number, &file.path))
         })
     }
+
+    fn adopt(&self, ticket: &Ticket, files: &[SealedFile], if_taken: IfTaken) -> io::Result<()> {
+        self.place_all(files, if_taken, |file| {
+            join(&ticket.directory_of(&file.attempt), &bucketed(file.number))
+        })
+    }
+}
+
+fn bucketed(number: usize) -> String {
+    format!("{}/{number}", number % BUCKETS)
 }
 
 struct LocalFile {

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use object_store::ObjectStoreExt;
 use parking_lot::Mutex;
 
 use super::upload::{REQUESTS, Transfers, Upload};
@@ -12,7 +13,7 @@ use super::{ObjectBackend, parse};
 use crate::store::backend::{Backend, FileWriter, IfTaken, Stage};
 use crate::store::layout::Layout;
 use crate::store::workers::Workers;
-use crate::store::{Holder, SealedFile, invalid_input};
+use crate::store::{Holder, SealedFile, Ticket, invalid_input};
 
 /// The longest key that S3, GCS and Azure take, in bytes.
 const KEY_MAX: usize = 1024;
@@ -21,6 +22,8 @@ type SharedUpload = Arc<Mutex<Upload>>;
 
 pub struct ObjectStage {
     layout: Layout,
+    /// Where a task's files go instead of the target.
+    task_directory: Option<String>,
     transfers: Arc<Transfers>,
     /// By file number; `None` once discarded.
     uploads: Mutex<Option<HashMap<usize, SharedUpload>>>,
@@ -30,18 +33,27 @@ impl ObjectStage {
     pub(in crate::store) fn new(
         backend: ObjectBackend,
         layout: Layout,
+        task_directory: Option<String>,
         holder: Arc<dyn Holder>,
     ) -> Self {
         let is_single_file = layout.file_name.is_some();
         Self {
             transfers: Arc::new(Transfers::new(backend, holder, is_single_file)),
             layout,
+            task_directory,
             uploads: Mutex::new(Some(HashMap::new())),
         }
     }
 
+    fn place(&self, number: usize, path: &str) -> String {
+        match &self.task_directory {
+            Some(directory) => numbered(directory, number),
+            None => self.layout.place(path),
+        }
+    }
+
     fn publish_file(&self, file: &SealedFile, if_taken: IfTaken) -> io::Result<()> {
-        let path = self.layout.place(&file.path);
+        let path = self.place(file.number, &file.path);
         let find = |uploads: &HashMap<_, SharedUpload>| uploads.get(&file.number).cloned();
         let upload = self.uploads.lock().as_ref().and_then(find);
         let upload = upload.ok_or_else(|| invalid_input(format!("{path} is not staged")))?;
@@ -70,7 +82,7 @@ impl Stage for ObjectStage {
     }
 
     fn create(self: Arc<Self>, number: usize, path: &str) -> io::Result<Box<dyn FileWriter>> {
-        let path = self.layout.place(path);
+        let (path, uploaded) = (self.layout.place(path), self.place(number, path));
         // Found out at the commit, a bad key could be neither written nor removed.
         if parse(&path)?.as_ref().len() > KEY_MAX {
             let problem = format!("the key {path} is over {KEY_MAX} bytes long");
@@ -79,13 +91,35 @@ impl Stage for ObjectStage {
         let mut uploads = self.uploads.lock();
         let ended = || invalid_input(format!("cannot write {path}: the write has ended"));
         let uploads = uploads.as_mut().ok_or_else(ended)?;
-        let upload = Arc::new(Mutex::new(Upload::new(Arc::clone(&self.transfers), path)));
+        let upload = Arc::new(Mutex::new(Upload::new(
+            Arc::clone(&self.transfers),
+            uploaded,
+        )));
         uploads.insert(number, Arc::clone(&upload));
         Ok(Box::new(upload))
     }
 
     fn publish(&self, files: &[SealedFile], if_taken: IfTaken) -> io::Result<()> {
         Workers::Exactly(REQUESTS).for_each(files, |file| self.publish_file(file, if_taken))
+    }
+
+    fn hand_over(&self, files: &[SealedFile]) -> io::Result<()> {
+        self.publish(files, IfTaken::Replace)
+    }
+
+    fn adopt(&self, ticket: &Ticket, files: &[SealedFile], if_taken: IfTaken) -> io::Result<()> {
+        let backend = &self.transfers.backend;
+        Workers::Exactly(REQUESTS).for_each(files, |file| {
+            let from = parse(&numbered(&ticket.directory_of(&file.attempt), file.number))?;
+            let to = self.layout.place(&file.path);
+            // Only a target that is one file can be taken, and few stores copy on a condition.
+            if if_taken == IfTaken::Fail && self.layout.file_name.is_some() {
+                backend.check_absent(&to)?;
+            }
+            backend.request("copy to", &to, |store, to| async move {
+                store.copy(&from, &to).await
+            })
+        })
     }
 
     fn discard(&self) {
@@ -100,6 +134,10 @@ impl Stage for ObjectStage {
             Ok(())
         });
     }
+}
+
+fn numbered(directory: &str, number: usize) -> String {
+    format!("{directory}/{number}")
 }
 
 impl FileWriter for SharedUpload {
