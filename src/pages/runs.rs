@@ -149,6 +149,20 @@ impl Runs {
             .flat_map(move |(run, length)| (0..length).map(move |index| unpack(data, run, index)))
     }
 
+    /// The place and value of each number that `is_wanted`. A repeated one is looked at once.
+    pub fn find(
+        &self,
+        data: &[u8],
+        is_wanted: impl Fn(u64) -> bool + Copy,
+    ) -> impl Iterator<Item = (u32, u64)> {
+        self.with_lengths()
+            .filter(move |(run, _)| run.width > 0 || is_wanted(run.base))
+            .flat_map(move |(run, length)| {
+                (0..length).map(move |index| (run.first + index, unpack(data, run, index)))
+            })
+            .filter(move |(_, number)| is_wanted(*number))
+    }
+
     /// How often each level up to `most` occurs.
     pub fn count_levels(&self, data: &[u8], most: usize) -> Result<Vec<u32>> {
         let mut counts = vec![0; most + 1];

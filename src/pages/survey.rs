@@ -53,6 +53,8 @@ pub struct Page {
     pub by_repetition: Vec<u32>,
     pub by_definition: Vec<u32>,
     pub values: Values,
+    /// Where the encoded values start in `data`, with any header of theirs.
+    pub values_at: usize,
     pub value_count: u32,
 }
 
@@ -94,6 +96,7 @@ impl Page {
             _ if page.is_dictionary_page() => return damaged("a dictionary is not PLAIN"),
             encoding => encoding,
         };
+        let values_at = cursor.at;
         let values = Values::survey(cursor, shape, encoding, value_count)?;
         if shape.is_text && !data.is_ascii() {
             values.check_text(data)?;
@@ -112,6 +115,7 @@ impl Page {
             by_repetition,
             by_definition,
             values,
+            values_at,
             value_count,
         })
     }
