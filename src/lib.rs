@@ -21,6 +21,7 @@
 //! ```
 //!
 //! [`GpuOptions`] lists the settings, and [`DatasetWriter`] appends batches without a query.
+//! [`load_tensor`] reads the files back as one tensor, a share to each rank.
 
 // Imports point one way: plan → sink → engine → cuda. format, store and memory serve them, and
 // know nothing above themselves. `sink` tells the whole way of a row.
@@ -33,6 +34,7 @@ mod decode;
 mod engine;
 mod format;
 mod frame;
+mod load;
 mod memory;
 mod metrics;
 mod options;
@@ -47,6 +49,10 @@ mod test_gpu;
 pub use cloud::CloudStores;
 pub use cuda::{CudaError, DeviceInfo, find_devices};
 pub use frame::{ArrowDeviceArray, Frame, Owner, Place, RawTensor, dlpack};
+pub use load::{
+    DType, Destination, Element, FileFormat, LoadOptions, LoadStats, PartitionKey, Share, Tensor,
+    TensorPlan, load_tensor,
+};
 pub use metrics::{Progress, ProgressListener};
 pub use options::{Engine, FloatEncoding, GpuOptions};
 pub use plan::cluster;

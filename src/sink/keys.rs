@@ -183,7 +183,7 @@ fn whole_days(column: ArrayRef) -> ArrayRef {
     }
 }
 
-fn directory_name(column: &str, value: &ScalarValue) -> Result<String> {
+pub fn directory_name(column: &str, value: &ScalarValue) -> Result<String> {
     let date = |days: i64| {
         let date = i32::try_from(days)
             .ok()

@@ -39,6 +39,7 @@ pub use dataset_writer::DatasetWriter;
 pub use feeder::Feeder;
 pub use files::{Sealed, WrittenFile};
 pub use intake::{Input, InputStream, Rebatcher, batch_of};
+pub use keys::directory_name;
 pub use sizing::Profile;
 pub use spec::{Destination, WriteSpec};
 pub use write::{Write, off_runtime};

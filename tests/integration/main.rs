@@ -20,4 +20,5 @@ mod scan_plans;
 mod slt;
 mod statistics;
 mod support;
+mod tensors;
 mod workers;
