@@ -7,8 +7,8 @@ from pathlib import Path
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser, scale: float) -> None:
+    add_input_arguments(parser, scale)
     add = parser.add_argument
-    add("--scale", type=positive, default=scale, help="1 is 2,000,000 vectors or TPC-H scale 10")
     add(
         "--set",
         type=setting,
@@ -18,6 +18,11 @@ def add_shared_arguments(parser: argparse.ArgumentParser, scale: float) -> None:
         help="a gpu.* or datafusion.* option, for our engines and stock DataFusion",
     )
     add("--memory-limit", metavar="SIZE", help="DataFusion's memory pool, for the same engines")
+
+
+def add_input_arguments(parser: argparse.ArgumentParser, scale: float) -> None:
+    add = parser.add_argument
+    add("--scale", type=positive, default=scale, help="1 is 2,000,000 vectors or TPC-H scale 10")
     add(
         "--dir",
         type=lambda text: Path(text).resolve(),
@@ -28,7 +33,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, scale: float) -> None:
 
 def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--runner", type=Path, help="a built benches/runner.rs, in place of building it")
+    add("--runner", type=Path, help="a built runner from benches/, in place of building it")
     add("--profile", default="release", help="the cargo profile of the runner (release)")
 
 

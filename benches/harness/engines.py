@@ -68,14 +68,14 @@ class Runner:
         return [str(self.program), json.dumps(job)]
 
 
-def find_runner(given: Path | None, profile: str = "release") -> Path:
+def find_runner(given: Path | None, profile: str = "release", name: str = "runner") -> Path:
     """Returns the runner that the user named, or else builds one."""
     if given is not None:
         if not given.is_file():
             raise BenchError(f"there is no runner at {given}")
         return given.resolve()
     # As a test target it shares every dependency with `cargo test`.
-    build = ["cargo", "test", "--no-run", "--bench=runner", f"--profile={profile}"]
+    build = ["cargo", "test", "--no-run", f"--bench={name}", f"--profile={profile}"]
     try:
         messages = subprocess.run(
             [*build, "--message-format=json-render-diagnostics"],
@@ -88,5 +88,5 @@ def find_runner(given: Path | None, profile: str = "release") -> Path:
     return next(
         Path(message["executable"])
         for message in map(json.loads, messages)
-        if message.get("executable") and message["target"]["name"] == "runner"
+        if message.get("executable") and message["target"]["name"] == name
     )
