@@ -19,6 +19,7 @@ from harness.arguments import add_runner_arguments, add_shared_arguments, count,
 from harness.engines import ENGINES, IN_RUNNER, OURS, Runner
 from harness.job import Job
 from harness.measure import Result, measure
+from harness.peers import PACKAGE
 from harness.system import CORES, BenchError, remove_tree
 from harness.workloads import WORKLOADS
 
@@ -50,6 +51,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.passes > 1 and any(WORKLOADS[w].source != "stream" for w in arguments.workloads):
         parser.error("--passes needs a streamed workload, such as emb-mixed")
+    is_on_device = any(WORKLOADS[w].source == "device" for w in arguments.workloads)
+    if is_on_device and arguments.engines != [PACKAGE]:
+        parser.error(f"emb-device needs --engines {PACKAGE}")
     return arguments
 
 

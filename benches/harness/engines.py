@@ -8,13 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from harness.job import Job, sql_name, sql_string
-from harness.peers import PEERS
+from harness.peers import PACKAGE, PEERS
 from harness.system import REPOSITORY, BenchError
 
 # Values of gpu.engine. With `datafusion` the plugin steps aside, which makes it a peer.
-OURS = ("gpu", "cpu", "auto")
-IN_RUNNER = (*OURS, "datafusion")
-ENGINES = (*IN_RUNNER, *PEERS)
+IN_RUNNER = ("gpu", "cpu", "auto", "datafusion")
+OURS = (*IN_RUNNER[:3], PACKAGE)
+ENGINES = (*IN_RUNNER, PACKAGE, *PEERS)
 
 
 def installed_peers() -> list[str]:

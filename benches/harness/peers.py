@@ -1,4 +1,4 @@
-"""The process that runs Polars, DuckDB or PyArrow. It speaks the protocol of `runner.rs`.
+"""The process that runs a peer or our Python package. It speaks the protocol of `runner.rs`.
 
 Each engine loads the job's input and returns the write, which uses zstd, leaves the key out of the
 files, and otherwise keeps the engine's defaults.
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import pyarrow as pa
@@ -23,6 +24,8 @@ from harness.job import Job, sql_name, sql_string
 from harness.system import CORES
 
 Write = Callable[[], object]
+PACKAGE = "python"
+DEVICE_FRAMES = 4
 
 
 def _load(files: list[str]) -> pa.Table:
@@ -120,6 +123,42 @@ def _pyarrow(job: Job) -> Write:
     )
 
 
+def _package(job: Job) -> Write:
+    from datafusion_gpu_sink import DatasetWriter, write_dataset
+
+    options: dict[str, Any] = {"order_by": job.order_by, "progress": False}
+    if job.source != "device":
+        rows = _arrow_input(job)
+        return lambda: write_dataset(
+            rows if job.source == "memory" else rows.scanner().to_reader(),
+            job.output,
+            job.key,
+            **options,
+        )
+    frames = _device_frames(_load(job.files))
+
+    def write() -> None:
+        with DatasetWriter(job.output, job.key, **options) as writer:
+            for frame in frames:
+                writer.write(frame)
+
+    return write
+
+
+def _device_frames(table: pa.Table) -> list[dict[str, Any]]:
+    import cupy
+
+    def on_device(column: pa.ChunkedArray) -> Any:
+        array = column.combine_chunks()
+        if not pa.types.is_list(array.type):
+            return cupy.asarray(array.to_numpy())
+        return cupy.asarray(array.flatten().to_numpy()).reshape(len(array), -1)
+
+    rows = -(-table.num_rows // DEVICE_FRAMES)
+    parts = (table.slice(start, rows) for start in range(0, table.num_rows, rows))
+    return [{name: on_device(part[name]) for name in part.column_names} for part in parts]
+
+
 PEERS: dict[str, Callable[[Job], Write]] = {
     "polars": _polars,
     "duckdb": _duckdb,
@@ -128,7 +167,7 @@ PEERS: dict[str, Callable[[Job], Write]] = {
 
 
 def _serve(peer: str, job: Job) -> None:
-    write = PEERS[peer](job)
+    write = (_package if peer == PACKAGE else PEERS[peer])(job)
     print("{}", flush=True)
     for _ in sys.stdin:
         start = time.perf_counter()

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-# Arrow files loaded before the clock starts, Arrow files read while it runs, or Parquet files.
-Source = Literal["memory", "stream", "parquet"]
+# Arrow files loaded before the clock starts, onto the host or a GPU; Arrow files read while it
+# runs; or Parquet files.
+Source = Literal["memory", "device", "stream", "parquet"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ WORKLOADS = {
     "emb-int8": Workload(Vectors(1_000, element="int8"), "memory"),
     "emb-files": Workload(Vectors(1_000), "parquet"),
     "emb-mixed": Workload(Vectors(1_000, mixed=True), "stream"),
+    "emb-device": Workload(Vectors(1_000), "device"),
     "li-7": Workload(Lineitem(), "parquet", key="l_shipmode"),
     "li-2526": Workload(Lineitem(), "parquet", key="l_shipdate"),
 }

@@ -8,6 +8,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, exec_err};
 
 use super::{Place, RawTensor};
+use crate::load::DType;
 
 pub const CPU: i32 = 1;
 pub const CUDA: i32 = 2;
@@ -35,7 +36,7 @@ pub struct DLTensor {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DLDataType {
     pub code: u8,
     pub bits: u8,
@@ -68,6 +69,23 @@ pub fn is_gpu(device_type: i32) -> Result<bool> {
         CUDA | CUDA_MANAGED => Ok(true),
         other => {
             exec_err!("it is on a device of type {other}, which is neither the host nor a CUDA GPU")
+        }
+    }
+}
+
+impl From<DType> for DLDataType {
+    fn from(dtype: DType) -> Self {
+        use DType::*;
+        let code = match dtype {
+            Int8 | Int16 | Int32 | Int64 => INT,
+            UInt8 | UInt16 | UInt32 | UInt64 => UINT,
+            Float16 | Float32 | Float64 => FLOAT,
+            BFloat16 => BFLOAT,
+        };
+        Self {
+            code,
+            bits: 8 * dtype.size() as u8,
+            lanes: 1,
         }
     }
 }

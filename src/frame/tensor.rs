@@ -12,7 +12,7 @@ use datafusion::common::{Result, exec_datafusion_err, exec_err};
 use super::array::{DeviceArray, Values};
 use super::dlpack::DLDataType;
 use super::{Column, Frame, Owner};
-use crate::cuda::{Device, Fence};
+use crate::cuda::{Device, Fence, ForeignMemory};
 
 /// Where a tensor's memory is.
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +62,14 @@ impl RawTensor {
                 .ok_or_else(|| exec_datafusion_err!("its shape is too large"))?;
         }
         Ok(size)
+    }
+
+    /// The GPU that holds it, as the driver says; `None` on the host or with no items.
+    pub fn ordinal(&self) -> Result<Option<usize>> {
+        match (self.place, self.contiguous_size()?) {
+            (Place::Host, _) | (_, 0) => Ok(None),
+            (_, size) => Ok(Some(ForeignMemory::describe(self.address, size)?.ordinal)),
+        }
     }
 
     /// The type and length of each node, from the items up to the rows.

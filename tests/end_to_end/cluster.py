@@ -64,7 +64,7 @@ class Cluster(ExitStack):
         return [job for job in self.ask("jobs") if job["job_name"].startswith("write ")]
 
     def take_tasks(self):
-        """For each executor, the files, GPU pages and CPU pages of its tasks since the last call."""
+        """By executor, the files, GPU pages and CPU pages of each task since the last call."""
         tasks = []
         for number in range(len(self.executors)):
             log = self._directory / f"{number}.log"

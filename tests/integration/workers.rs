@@ -4,6 +4,7 @@ use datafusion::arrow::array::RecordBatch;
 
 use crate::devices::{get, is_own_emulator};
 use crate::generate::Generator;
+use crate::scan::session;
 use crate::support::{Session, Written, copy_sql, ids, in_batches, keyed, with_keys};
 
 fn rows_by_worker(written: &Written, workers: usize) -> Vec<usize> {
@@ -16,7 +17,7 @@ fn rows_by_worker(written: &Written, workers: usize) -> Vec<usize> {
 async fn two_workers_on_one_card_give_one_file_a_key_in_order() {
     let batch = keyed(20, [ids(30_000), Generator::new(0).embeddings(30_000, 32)]);
     let batches = in_batches(&batch, 4000);
-    let session = Session::new("gpu");
+    let session = session("gpu");
     let options = "'gpu.devices' '0, 0', 'format.compression' 'uncompressed'";
     let written = session.table(&batches).copy(options).await;
     assert_eq!(rows_by_worker(&written, 2), [15_000; 2]);
@@ -33,7 +34,7 @@ async fn keys_are_dealt_by_their_sizes() {
     // Key 0 has half of the rows, and ten others share the rest.
     let keys = (0..20_000).map(|row| if row % 2 == 0 { 0 } else { 1 + row / 2 % 10 });
     let batches = in_batches(&with_keys(keys, [ids(20_000)]), 2500);
-    let session = Session::new("gpu");
+    let session = session("gpu");
     let written = session.table(&batches).copy("'gpu.devices' '0,0,0'").await;
     assert_eq!(rows_by_worker(&written, 3), [10_000, 5000, 5000]);
     session.assert_holds(&batches);

@@ -63,14 +63,10 @@ def names(given: str | Iterable[str] | None) -> list[str]:
     return [given] if isinstance(given, str) else list(given or ())
 
 
-def is_url(path: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path) is not None
-
-
 def location(path: PathLike) -> str:
     """A URL, in which no character of a local path is read as a pattern."""
     given = os.fspath(path)
-    if is_url(given):
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", given):
         return given
     if not given:
         raise ValueError("the path is empty")

@@ -1,6 +1,7 @@
 from typing import Any, final
 
 from ._arguments import Surroundings
+from ._load import Request
 
 __version__: str
 
@@ -51,3 +52,28 @@ class Session:
 class Table:
     def __arrow_c_stream__(self, requested_schema: object | None = None) -> object: ...
     def __len__(self) -> int: ...
+
+@final
+class Tensor:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def device(self) -> int | None: ...
+    @property
+    def key_rows(self) -> list[slice]: ...
+    def __len__(self) -> int: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+
+def load_tensor(
+    request: Request, out: Lent | None, surroundings: Surroundings
+) -> tuple[Tensor, str | None]: ...
