@@ -23,8 +23,8 @@
 //! [`GpuOptions`] lists the settings, and [`DatasetWriter`] appends batches without a query.
 //! [`load_tensor`] reads the files back as one tensor, a share to each rank.
 
-// Imports point one way: plan → sink → engine → cuda. format, store and memory serve them, and
-// know nothing above themselves. `sink` tells the whole way of a row.
+// Imports point one way: plan → sink → engine → decode → cuda. format, pages, store and memory
+// serve them, and know nothing above themselves. `sink` tells the whole way of a row.
 #![warn(missing_docs)]
 
 #[cfg(feature = "cloud")]

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from cluster import BALLISTA, Cluster, wait_until
 from harness import s3_server
 from modes import ModeTests
-from support import PROGRAM, CliTest, copy, read_rows, rows, select
+from support import PROGRAM, CliTest, copy, declare, read_rows, results, rows, select
 
 KEYS, FILES, FILE_ROWS = 60, 6, 3000
 ROWS = [(row, row % KEYS) for row in range(FILES * FILE_ROWS)]
@@ -137,6 +137,15 @@ class SharedDirectoryTest(ClusterTest):
         self.execute(copy(self.all, "one.parquet", keys=""))
         self.assertEqual(pq.read_metadata(self.directory / "one.parquet").num_rows, len(ROWS))
 
+    def test_a_table_sees_each_write(self):
+        insert, count = (
+            f"INSERT INTO t SELECT id, k FROM ({self.all})",
+            "SELECT count(id) AS n FROM t",
+        )
+        found = self.query(declare(), insert, count, insert, count)
+        self.assertEqual(found[1::2], [{"n": len(ROWS)}, {"n": 2 * len(ROWS)}])
+        self.assert_holds(ROWS * 2)
+
     def test_explain_and_queries(self):
         plan, _ = self.execute(f"EXPLAIN FORMAT INDENT {copy(self.all)}")
         self.assertIn("cluster=shuffle by key", plan)
@@ -253,12 +262,15 @@ class LostExecutorTest(ClusterTest):
 
 
 class LocalTest(ClusterTest):
-    def test_it_runs_commands_and_leaves_no_process(self):
+    def test_it_runs_commands_and_files_and_leaves_no_process(self):
         work = self.source / "work"
         work.mkdir()
         self.program = (BALLISTA, "local", "--executors=3", f"--work-dir={work}")
         self.finish(self.start("-c", copy(self.all)))
         self.assert_holds(ROWS)
+        script = Path(__file__).parents[2] / "sql/files_to_files.sql"
+        output, _ = self.finish(self.start("-f", str(script)))
+        self.assertEqual(results(output)[-1], {"vectors": 100_000, "centroids": 40})
         self.assertEqual(list(work.iterdir()), [])
         _, errors = self.finish(self.start("-c", "SELECT * FROM absent"), code=1)
         self.assertIn("absent", errors)
