@@ -244,19 +244,18 @@ async fn what_cannot_be_read_is_refused() {
     ]));
     let strict =
         RecordBatch::try_from_iter([("k", plain.column(0).clone()), ("c0", ids(3))]).unwrap();
-    let mut writer = writer(&session, &strict, &[]).await;
-    let error = writer
-        .write_frame(
-            producer
-                .frame(&keyed(1, [with_null as ArrayRef]), 0)
-                .unwrap(),
-        )
+    let frame = producer
+        .frame(&keyed(1, [with_null as ArrayRef]), 0)
+        .unwrap();
+    let error = writer(&session, &strict, &[])
+        .await
+        .finish_with(frame)
         .await
         .unwrap_err();
     assert!(
         error.to_string().contains("'c0' is declared NOT NULL"),
         "{error}"
     );
-    assert!(writer.finish().await.is_err());
+
     assert_eq!(session.entries(), [""; 0]);
 }
