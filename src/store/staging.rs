@@ -143,7 +143,7 @@ impl Staging {
         let Some(ticket) = state.serves.clone() else {
             return Err(self.write.misuse("the task has already ended"));
         };
-        self.stage.hand_over(files)?;
+        let handed = self.stage.hand_over(files);
         if let Err(error) = ticket.check_write_is_live(&*self.write.backend) {
             // Whatever is staged after the write has cleared its attempt would stay.
             if error.kind() == io::ErrorKind::NotFound {
@@ -151,6 +151,7 @@ impl Staging {
             }
             return Err(error);
         }
+        handed?;
         (state.serves, state.ended) = (None, true);
         Ok(())
     }
@@ -345,7 +346,12 @@ impl Write {
             let removed = self.backend.remove_staged(&attempt.staged());
             // NFS keeps a file that is removed while open, and with it the directory.
             drop(heartbeat);
-            if let Err(error) = attempt.clear(&*self.backend) {
+            let mut cleared = attempt.clear(&*self.backend);
+            if state.delegated.is_some() {
+                // A task that still saw the owner file may have staged more since the listing.
+                cleared = attempt.clear(&*self.backend);
+            }
+            if let Err(error) = cleared {
                 let error = removed.err().unwrap_or(error);
                 log::warn!("staging files remain, for a later write to clear: {error}");
             }

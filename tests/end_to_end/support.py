@@ -85,8 +85,9 @@ class CliTest(unittest.TestCase):
     def start(self, *flags: str, launcher: Sequence[str] = ()) -> subprocess.Popen[str]:
         """Without `-c`, the program waits for statements on its standard input."""
         pipe = subprocess.PIPE
+        flags = flags if "-f" in flags else ("--rc", os.devnull, *flags)
         process = subprocess.Popen(
-            [*launcher, *self.program, "--quiet", "--format=nd-json", "--rc", os.devnull, *flags],
+            [*launcher, *self.program, "--quiet", "--format=nd-json", *flags],
             cwd=self.directory,
             env=self.environment | {"LD_LIBRARY_PATH": str(EMULATOR)},
             stdin=pipe,

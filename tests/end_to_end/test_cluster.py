@@ -156,20 +156,14 @@ class SharedDirectoryTest(ClusterTest):
 
     def test_ctrl_c_cancels_the_job_and_leaves_nothing(self):
         endless = "SELECT value AS id, value % 20 AS k FROM range(1000000000000)"
-        earlier = {job["job_id"] for job in self.cluster.write_jobs()}
-
-        def job():
-            return next(
-                (it for it in self.cluster.write_jobs() if it["job_id"] not in earlier), None
-            )
-
+        self.use(self.enterContext(Cluster([False])))
         process = self.start()
         self.send(process, copy(endless, shuffle="off", engine="cpu"))
         wait_until(lambda: list(self.directory.glob(".t.staging/*/*/")))
         process.send_signal(signal.SIGINT)
         self.finish(process, code=130)
         self.assertEqual(list(self.directory.iterdir()), [])
-        wait_until(lambda: job()["status"] != "Running")
+        wait_until(lambda: self.cluster.write_jobs()[0]["status"] != "Running")
 
 
 class ModesOnClusterTest(ModeTests, CliTest):
@@ -196,17 +190,19 @@ class S3ClusterTest(ClusterTest):
         bucket = s3_server.Bucket(endpoint)
         target, query = f"s3://{bucket.name}/t/", f"{self.all} ORDER BY id"
         self.execute(*[copy(query, target, write_id="job")] * 2)
-        failing = f"SELECT id, k, 1 / (id - 17000) AS x FROM '{self.source}/'"
-        self.execute(copy(failing, target, shuffle="off", write_mode="overwrite"), code=1)
-
-        self.assertEqual([len(tasks) >= 2 for tasks in self.cluster.take_tasks()], [True] * 3)
-        # A task of the failed write may still be removing what it staged.
-        wait_until(lambda: len(bucket.sizes()) == KEYS and not bucket.open_uploads())
+        self.assertEqual([len(tasks) for tasks in self.cluster.take_tasks()], [2] * 3)
+        stored = bucket.sizes()
+        self.assertEqual((len(stored), bucket.open_uploads()), (KEYS, []))
         bucket.download(self.directory)
         self.assert_holds(ROWS)
         self.assert_like_one_process(query, self.table)
         read_back = self.query(f"SELECT sum(id) AS total FROM '{target}'")
         self.assertEqual(read_back, [{"total": sum(row for row, _ in ROWS)}])
+
+        failing = f"SELECT id, k, 1 / (id - 17000) AS x FROM '{self.source}/'"
+        self.execute(copy(failing, target, shuffle="off", write_mode="overwrite"), code=1)
+        # Its other tasks may still be running, and then remove what they staged.
+        wait_until(lambda: bucket.sizes() == stored)
 
 
 class LostExecutorTest(ClusterTest):

@@ -36,7 +36,10 @@ pub fn scheduler_config() -> SchedulerConfig {
 
 /// Ballista's defaults, with the codec and the cloud stores. Shuffles and spill go to `work_dir`.
 pub fn executor_config(work_dir: String) -> ExecutorProcessConfig {
+    // Ballista's own registry lacks the functions on lists.
+    let functions = (&SessionStateBuilder::new().with_default_features().build()).into();
     ExecutorProcessConfig {
+        override_function_registry: Some(Arc::new(functions)),
         work_dir: Some(work_dir.clone()),
         override_physical_codec: Some(physical_codec()),
         override_runtime_producer: Some(Arc::new(move |_| {
