@@ -1,7 +1,8 @@
-// A stand-in for libcuda that runs every call at once, on the host. For tests only.
+// A stand-in for libcuda that runs on the host. For tests only.
 //
 // Each allocation ends at a guard page and starts out as garbage, and copies are checked against
-// their allocation. Tests bring about failures through `emulator_set`.
+// their allocation. Work on a created stream runs only when something waits for it. Tests bring
+// about failures through `emulator_set`.
 #include <sys/mman.h>
 
 #include <cstdint>
@@ -10,10 +11,16 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "fibers.h"
+#include "streams.h"
 
 namespace {
+
+using emulator::Event;
+using emulator::Kernel;
+using emulator::Stream;
 
 enum Status {
   SUCCESS = 0,
@@ -32,8 +39,10 @@ std::map<uintptr_t, size_t> allocations;
 std::map<uintptr_t, int> ordinals;
 // A context is its device's ordinal plus one.
 thread_local uintptr_t current_context;
-// The default streams are 0, 1 and 2, and every stream made here is 1.
-constexpr uintptr_t LAST_STREAM = 2;
+std::map<uintptr_t, size_t> pinned;
+const auto default_stream = std::make_shared<Stream>(true);
+std::map<uintptr_t, std::shared_ptr<Stream>> streams = {
+    {0, default_stream}, {1, default_stream}, {2, default_stream}};
 
 // The `*_left` values count down to a failure; a negative one never gets there.
 std::map<std::string, long long> settings = {
@@ -48,8 +57,8 @@ long long& sticky = settings["failure"];
 
 Status fail(Status status) { return Status(sticky = status); }
 
-std::map<std::string, emulator::KernelEntry>& kernels() {
-  static std::map<std::string, emulator::KernelEntry> kernels;
+std::map<std::string, Kernel>& kernels() {
+  static std::map<std::string, Kernel> kernels;
   return kernels;
 }
 
@@ -61,15 +70,35 @@ Status locked(Work work) {
   return sticky ? Status(sticky) : work();
 }
 
+bool holds(const std::map<uintptr_t, size_t>& ranges, uintptr_t start, size_t size) {
+  auto next = ranges.upper_bound(start);
+  if (next == ranges.begin()) return false;
+  --next;
+  return start + size <= next->first + next->second;
+}
+
 template <class Work>
-Status on_device_range(uintptr_t start, size_t size, Work work) {
+Status on_stream(uintptr_t handle, Work work) {
   return locked([&] {
-    auto next = allocations.upper_bound(start);
-    if (next == allocations.begin()) return fail(ILLEGAL_ADDRESS);
-    --next;
-    if (start + size > next->first + next->second) return fail(ILLEGAL_ADDRESS);
-    work(reinterpret_cast<void*>(start));
-    return SUCCESS;
+    auto found = streams.find(handle);
+    return found == streams.end() ? INVALID_HANDLE : work(found->second);
+  });
+}
+
+// Work that is queued behind a fault never runs.
+Status queue(Stream& stream, std::function<void()> work) {
+  stream.push([work] {
+    if (!sticky) work();
+  });
+  return SUCCESS;
+}
+
+// `prepare` runs now, and returns the work to queue.
+template <class Prepare>
+Status on_device_range(uintptr_t stream, uintptr_t start, size_t size, Prepare prepare) {
+  return on_stream(stream, [&](auto& stream) {
+    if (!holds(allocations, start, size)) return fail(ILLEGAL_ADDRESS);
+    return queue(*stream, prepare(reinterpret_cast<void*>(start)));
   });
 }
 
@@ -81,7 +110,7 @@ Status answer(T* out, U value) {
 
 }  // namespace
 
-bool emulator::register_kernel(const char* name, KernelEntry kernel) {
+bool emulator::register_kernel(const char* name, Kernel kernel) {
   return kernels().emplace(name, kernel).second;
 }
 
@@ -118,20 +147,61 @@ Status cuDevicePrimaryCtxRetain(uintptr_t* out, int ordinal) { return answer(out
 Status cuCtxPushCurrent_v2(uintptr_t context) { return answer(&current_context, context); }
 Status cuCtxPopCurrent_v2(void**) { return SUCCESS; }
 Status cuModuleLoadData(uintptr_t* out, const void*) { return answer(out, 1); }
-Status cuStreamCreate(uintptr_t* out, unsigned) { return answer(out, 1); }
-Status cuStreamDestroy_v2(void*) { return SUCCESS; }
-Status cuEventCreate(uintptr_t* out, unsigned) { return answer(out, 1); }
-Status cuEventDestroy_v2(void*) { return SUCCESS; }
-Status cuEventRecord(void*, uintptr_t stream) { return stream > LAST_STREAM ? INVALID_HANDLE : SUCCESS; }
-Status cuEventSynchronize(void*) { return locked([] { return SUCCESS; }); }
-Status cuMemHostRegister_v2(void*, size_t, unsigned) { return SUCCESS; }
-Status cuMemHostUnregister(void*) { return SUCCESS; }
+Status cuEventCreate(Event** out, unsigned) { return answer(out, new Event); }
 Status cuMemHostGetDevicePointer_v2(void** out, void* host, unsigned) { return answer(out, host); }
 
-Status cuStreamWaitEvent(void*, void* event, unsigned) {
+Status cuMemHostRegister_v2(uintptr_t start, size_t size, unsigned) {
+  std::lock_guard<std::mutex> lock(mutex);
+  pinned[start] = size;
+  return SUCCESS;
+}
+
+Status cuMemHostUnregister(uintptr_t start) {
+  std::lock_guard<std::mutex> lock(mutex);
+  return pinned.erase(start) ? SUCCESS : INVALID_VALUE;
+}
+
+Status cuStreamCreate(uintptr_t* out, unsigned) {
+  std::lock_guard<std::mutex> lock(mutex);
+  auto stream = std::make_shared<Stream>(false);
+  streams[uintptr_t(stream.get())] = stream;
+  return answer(out, stream.get());
+}
+
+Status cuStreamDestroy_v2(Stream* stream) {
+  std::lock_guard<std::mutex> lock(mutex);
+  stream->run_until(stream->end());
+  streams.erase(uintptr_t(stream));
+  return SUCCESS;
+}
+
+Status cuStreamSynchronize(uintptr_t stream) {
+  return on_stream(stream, [](auto& stream) {
+    stream->run_until(stream->end());
+    return Status(sticky);
+  });
+}
+
+Status cuEventDestroy_v2(Event* event) {
+  delete event;
+  return SUCCESS;
+}
+
+Status cuEventRecord(Event* event, uintptr_t stream) {
+  return on_stream(stream, [&](auto& stream) { return answer(event, Event{stream, stream->end()}); });
+}
+
+Status cuEventSynchronize(Event* event) {
   return locked([&] {
+    event->wait();
+    return Status(sticky);
+  });
+}
+
+Status cuStreamWaitEvent(uintptr_t stream, Event* event, unsigned) {
+  return on_stream(stream, [&](auto& stream) {
     settings["event_waits"]++;
-    return event ? SUCCESS : INVALID_HANDLE;
+    return event ? queue(*stream, [recorded = *event] { recorded.wait(); }) : INVALID_HANDLE;
   });
 }
 
@@ -153,9 +223,9 @@ Status cuPointerGetAttribute(void* out, int attribute, uintptr_t address) {
   });
 }
 
-Status cuModuleGetFunction(emulator::KernelEntry* out, void*, const char* name) {
+Status cuModuleGetFunction(Kernel** out, void*, const char* name) {
   auto found = kernels().find(name);
-  return found == kernels().end() ? NOT_FOUND : answer(out, found->second);
+  return found == kernels().end() ? NOT_FOUND : answer(out, &found->second);
 }
 
 Status cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -185,6 +255,8 @@ Status cuMemAlloc_v2(uintptr_t* out, size_t size) {
 
 Status cuMemFree_v2(uintptr_t start) {
   std::lock_guard<std::mutex> lock(mutex);
+  // As on a card, freeing waits for the whole device.
+  for (auto& [handle, stream] : streams) stream->run_until(stream->end());
   auto found = allocations.find(start);
   if (found == allocations.end()) return fail(INVALID_VALUE);
   munmap(reinterpret_cast<void*>(start / PAGE * PAGE - PAGE), whole_pages(found->second) + 2 * PAGE);
@@ -194,35 +266,39 @@ Status cuMemFree_v2(uintptr_t start) {
   return Status(sticky);
 }
 
-Status cuMemsetD8Async(uintptr_t to, unsigned char value, size_t size, void*) {
-  return on_device_range(to, size, [&](void* device) { memset(device, value, size); });
+Status cuMemsetD8Async(uintptr_t to, unsigned char value, size_t size, uintptr_t stream) {
+  return on_device_range(stream, to, size, [&](void* device) { return [=] { memset(device, value, size); }; });
 }
 
-Status cuMemcpyHtoDAsync_v2(uintptr_t to, const void* from, size_t size, void*) {
-  return on_device_range(to, size, [&](void* device) {
-    memcpy(device, from, size);
+Status cuMemcpyHtoDAsync_v2(uintptr_t to, const char* from, size_t size, uintptr_t stream) {
+  return on_device_range(stream, to, size, [&](void* device) -> std::function<void()> {
     settings["uploaded"] += size;
+    if (holds(pinned, uintptr_t(from), size)) return [=] { memcpy(device, from, size); };
+    // The driver reads pageable memory before it returns.
+    return [=, staged = std::string(from, size)] { memcpy(device, staged.data(), size); };
   });
 }
 
-Status cuMemcpyDtoHAsync_v2(void* to, uintptr_t from, size_t size, void*) {
-  return on_device_range(from, size, [&](void* device) { memcpy(to, device, size); });
+Status cuMemcpyDtoHAsync_v2(void* to, uintptr_t from, size_t size, uintptr_t stream) {
+  return on_device_range(stream, from, size, [&](void* device) { return [=] { memcpy(to, device, size); }; });
 }
 
 Status cuMemcpyDtoH_v2(void* to, uintptr_t from, size_t size) {
-  return on_device_range(from, size, [&](void* device) {
-    memcpy(to, device, size);
+  return on_device_range(0, from, size, [&](void* device) {
     settings["fetched"] += size;
+    return [=] { memcpy(to, device, size); };
   });
 }
 
-Status cuLaunchKernel(emulator::KernelEntry kernel, unsigned blocks, unsigned, unsigned,
-                      unsigned threads, unsigned, unsigned, unsigned, void*, void** params, void**) {
-  return locked([&] {
+Status cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
+                      unsigned, unsigned, uintptr_t stream, const char** params, void**) {
+  return on_stream(stream, [&](auto& stream) {
     settings["launches"]++;
-    if (settings["launches_left"]-- == 0 || !emulator::run_grid(kernel, params[0], blocks, threads))
-      return fail(LAUNCH_FAILED);
-    return SUCCESS;
+    if (settings["launches_left"]-- == 0) return fail(LAUNCH_FAILED);
+    std::vector<char> args(params[0], params[0] + kernel->args_size);
+    return queue(*stream, [=]() mutable {
+      if (!emulator::run_grid(kernel->entry, args.data(), blocks, threads)) fail(LAUNCH_FAILED);
+    });
   });
 }
 

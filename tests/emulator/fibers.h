@@ -23,6 +23,11 @@ void block_barrier();
 // Posts a value, waits for the lanes in `mask`, and returns what each lane of the warp posted.
 const unsigned long long* warp_exchange(unsigned mask, unsigned long long value);
 
-bool register_kernel(const char* name, KernelEntry kernel);
+struct Kernel {
+  KernelEntry entry;
+  unsigned args_size;
+};
+
+bool register_kernel(const char* name, Kernel kernel);
 
 }  // namespace emulator

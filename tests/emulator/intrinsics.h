@@ -7,10 +7,10 @@
 
 #include "fibers.h"
 
-#define KERNEL(name, Args)                                                    \
-  static void name(const Args args);                                          \
-  static const bool name##_registered = emulator::register_kernel(            \
-      #name, [](void* args) { name(*static_cast<Args*>(args)); });            \
+#define KERNEL(name, Args)                                                         \
+  static void name(const Args args);                                               \
+  static const bool name##_registered = emulator::register_kernel(                 \
+      #name, {[](void* args) { name(*static_cast<Args*>(args)); }, sizeof(Args)}); \
   static void name(const Args args)
 
 #define __device__

@@ -13,11 +13,25 @@ use datafusion_gpu_sink::{ArrowDeviceArray, DatasetOptions, DatasetWriter, Frame
 use crate::generate::{Generator, seeds};
 use crate::support::{ENGINES, Session, ids, is_own_process, keyed};
 
-/// Another library's allocations on device 0.
-#[derive(Default)]
+/// Another library's allocations on device 0, which it fills on a stream of its own.
 struct Producer {
     allocations: Vec<u64>,
+    stream: usize,
     event: Box<usize>,
+}
+
+impl Default for Producer {
+    fn default() -> Self {
+        let mut stream = null_mut();
+        let non_blocking = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the pointer is to a local.
+        in_context(|| unsafe { sys::cuStreamCreate(&mut stream, non_blocking) });
+        Self {
+            allocations: Vec::new(),
+            stream: stream as usize,
+            event: Box::default(),
+        }
+    }
 }
 
 fn in_context(call: impl FnOnce() -> sys::CUresult) {
@@ -40,7 +54,12 @@ impl Producer {
         // SAFETY: the allocation is large enough, and the driver has staged the bytes on return.
         in_context(|| unsafe {
             sys::cuMemAlloc_v2(&mut address, size);
-            sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), null_mut())
+            sys::cuMemcpyHtoDAsync_v2(
+                address,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                self.stream as _,
+            )
         });
         self.allocations.push(address);
         address
@@ -78,10 +97,10 @@ impl Producer {
         self.move_buffers(&array, &data);
         (array.offset, array.length) = (first as i64, (batch.num_rows() - first) as i64);
         let sync_event: *mut sys::CUevent = (&raw mut *self.event).cast();
-        // SAFETY: the event's place is boxed, and the copies were queued on the default stream.
+        // SAFETY: the event's place is boxed, and the copies were queued on that stream.
         in_context(|| unsafe {
             sys::cuEventCreate(sync_event, 0);
-            sys::cuEventRecord(*sync_event, null_mut())
+            sys::cuEventRecord(*sync_event, self.stream as _)
         });
         let array = ArrowDeviceArray {
             array,
@@ -103,6 +122,8 @@ impl Drop for Producer {
             // SAFETY: `upload` allocated it.
             in_context(|| unsafe { sys::cuMemFree_v2(*address) });
         }
+        // SAFETY: `default` made it.
+        in_context(|| unsafe { sys::cuStreamDestroy_v2(self.stream as _) });
     }
 }
 

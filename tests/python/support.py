@@ -12,6 +12,7 @@ import pyarrow.dataset as ds
 from compare import differences
 
 ENGINES = ("gpu", "cpu")
+NON_BLOCKING = 1
 IS_EMULATED = not Path("/dev/nvidiactl").exists()
 DRIVER = ctypes.CDLL("libcuda.so" if IS_EMULATED else "libcuda.so.1")
 
@@ -32,27 +33,36 @@ def emulated(counter):
 
 
 class DeviceArray:
-    """A copy of a NumPy array, with `__cuda_array_interface__`."""
+    """A copy of a NumPy array, with `__cuda_array_interface__`. It is still on its way."""
 
     def __init__(self, values, device=0, **interface):
         self._shape, self._dtype, self._device = values.shape, values.dtype, device
-        self._address = ctypes.c_uint64()
+        self._address, self._stream = ctypes.c_uint64(), ctypes.c_void_p()
+        call("cuStreamCreate", ctypes.byref(self._stream), NON_BLOCKING, device=device)
         size = ctypes.c_size_t(values.nbytes // 16 * 16 + 16)
         call("cuMemAlloc_v2", ctypes.byref(self._address), size, device=device)
-        self.set(values)
+        self._upload(values)
         self.__cuda_array_interface__ = {
             "version": 3,
             "data": (self._address.value, False),
             "typestr": values.dtype.str,
             "shape": values.shape,
-            "stream": 1,
+            "stream": self._stream.value,
         } | interface
 
-    def set(self, values):
+    def _upload(self, values):
         host, size = ctypes.c_void_p(values.ctypes.data), ctypes.c_size_t(values.nbytes)
-        call("cuMemcpyHtoDAsync_v2", self._address, host, size, None, device=self._device)
+        call("cuMemcpyHtoDAsync_v2", self._address, host, size, self._stream, device=self._device)
+
+    def _wait(self):
+        call("cuStreamSynchronize", self._stream, device=self._device)
+
+    def set(self, values):
+        self._upload(values)
+        self._wait()
 
     def get(self):
+        self._wait()
         values = np.empty(self._shape, self._dtype)
         host, size = ctypes.c_void_p(values.ctypes.data), ctypes.c_size_t(values.nbytes)
         call("cuMemcpyDtoH_v2", host, self._address, size, device=self._device)
@@ -60,6 +70,7 @@ class DeviceArray:
 
     def __del__(self):
         call("cuMemFree_v2", self._address, device=self._device)
+        call("cuStreamDestroy_v2", self._stream, device=self._device)
 
 
 def arrays(first=0, rows=600, width=8):
