@@ -35,7 +35,7 @@ def main() -> None:
     add_input_arguments(parser, scale=0.05)
     arguments = parser.parse_args()
     files = datasets.prepare(WORKLOAD, arguments.scale, arguments.dir)
-    job = Job("parquet", [], WORKLOAD.key, None, "")
+    job = Job.of(WORKLOAD, [], "")
 
     with tempfile.TemporaryDirectory(prefix="cluster-", dir=arguments.dir) as scratch:
         runs = [

@@ -23,7 +23,7 @@ from harness import datasets, engines, report, worker
 from harness.arguments import add_input_arguments, add_runner_arguments, count
 from harness.memory import Peak, high_water_mark
 from harness.system import CORES, BenchError
-from harness.workloads import WORKLOADS
+from harness.workloads import WORKLOADS, Vectors
 
 COLUMN = "embedding"
 PLACES = {"host": None, "device": 0}
@@ -41,7 +41,7 @@ def with_pyarrow(files: list[str]) -> Matrix:
 def with_polars(files: list[str]) -> Matrix:
     import polars as pl
 
-    arrays = pl.col(COLUMN).list.to_array(datasets.VECTOR_WIDTH)
+    arrays = pl.col(COLUMN).list.to_array(Vectors.width)
     return pl.scan_parquet(files, glob=False).select(arrays).collect().to_series().to_numpy()
 
 

@@ -42,7 +42,7 @@ def check(file: Path, runner: Runner, engine: str, scratch: Path) -> None:
     with pa.ipc.new_file(str(expected), table.schema) as writer:
         writer.write_table(table)
 
-    job = Job("parquet", [str(file)], "centroid", None, str(output))
+    job = Job("parquet", [str(file)], ["centroid"], None, str(output))
     with worker.start(runner.write_command(engine, job)) as write:
         metrics = write.run().metrics
     counts = ("rows_written", "files", "bytes_written", "gpu_pages", "cpu_pages")
@@ -56,7 +56,7 @@ def check(file: Path, runner: Runner, engine: str, scratch: Path) -> None:
         "COPY (SELECT * REPLACE (CAST(centroid AS INT) AS centroid) FROM written) "
         f"TO {sql_string(scanned.as_uri())} STORED AS ARROW"
     )
-    with worker.start(runner.command([create], scan)) as read:
+    with worker.start(runner.command([create], {"statements": [scan]})) as read:
         read.run()
 
     script = REPOSITORY / "tests/readers/read_back.py"

@@ -4,6 +4,7 @@
 Each engine runs in a process of its own, and its output is checked against the input.
 
     python3 benches/run.py emb li-7 --scale 0.05
+    python3 benches/run.py shapes --rows 1000 --engines auto,rust,python,datafusion
     python3 benches/run.py emb --engines gpu,polars --set gpu.memory_limit=1GiB --metrics
 """
 
@@ -21,7 +22,7 @@ from harness.job import Job
 from harness.measure import Result, measure
 from harness.peers import PACKAGE
 from harness.system import CORES, BenchError, remove_tree
-from harness.workloads import WORKLOADS
+from harness.workloads import SHAPES, WORKLOADS
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -31,7 +32,14 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("workloads", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add(
+        "workloads",
+        nargs="+",
+        choices=[*WORKLOADS, "shapes"],
+        metavar="WORKLOAD",
+        help=f"{', '.join(WORKLOADS)}; shapes stands for those from {next(iter(SHAPES))} on",
+    )
+    add("--rows", type=count, help="this many vectors, in place of --scale")
     add("--passes", type=count, default=1, help="read a streamed input this many times over")
     add(
         "--engines",
@@ -49,6 +57,11 @@ def parse_arguments() -> argparse.Namespace:
     add_shared_arguments(parser, scale=1.0)
     add_runner_arguments(parser)
     arguments = parser.parse_args()
+    arguments.workloads = [
+        name for given in arguments.workloads for name in (SHAPES if given == "shapes" else [given])
+    ]
+    if arguments.rows:
+        arguments.scale = arguments.rows / datasets.VECTOR_ROWS
     if arguments.passes > 1 and any(WORKLOADS[w].source != "stream" for w in arguments.workloads):
         parser.error("--passes needs a streamed workload, such as emb-mixed")
     is_on_device = any(WORKLOADS[w].source == "device" for w in arguments.workloads)
@@ -72,13 +85,13 @@ def run_workload(
     workload = WORKLOADS[name]
     files = datasets.prepare(workload, arguments.scale, arguments.dir)
     paths = [str(file) for file in files] * arguments.passes
-    job = Job(workload.source, paths, workload.key, workload.order_by, str(output))
+    job = Job.of(workload, paths, str(output))
     results = []
     for engine in arguments.engines:
         if runner and engine in IN_RUNNER:
             command = runner.write_command(engine, job)
         else:
-            command = engines.peer_command(engine, job)
+            command = engines.peer_command(engine, job, dict(arguments.set))
         result = Result(name, engine)
         if engine in OURS:
             measure(result, command, output, arguments.repeat, timeout=None)
@@ -88,7 +101,8 @@ def run_workload(
         if not (result.problem or arguments.no_check):
             expected = check.expected_digest(workload, files, arguments.passes)
             try:
-                check.check_output(workload, output, expected)
+                for write in job.writes():
+                    check.check_output(workload, Path(write.output), expected)
                 result.checked = True
             except BenchError as difference:
                 result.problem = f"wrong: {difference}"

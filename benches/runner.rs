@@ -1,7 +1,7 @@
-//! Times one SQL statement for the harness in `benches/run.py`.
+//! Times SQL statements or a `DatasetWriter` for the harness in `benches/run.py`.
 //!
 //! The argument is a [`Job`] as JSON. The runner loads the input and prints `{}`. It then answers
-//! each line on standard input with one run of the statement, as a line of JSON.
+//! each line on standard input with one run of the work, as a line of JSON.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -20,12 +20,13 @@ use datafusion::catalog::{MemTable, TableProvider};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionStateBuilder, TaskContext};
-use datafusion::physical_plan::metrics::MetricValue;
+use datafusion::physical_plan::metrics::{MetricValue, MetricsSet};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use datafusion::physical_plan::{ExecutionPlan, collect};
 use datafusion::prelude::{ParquetReadOptions, SessionContext};
-use datafusion_gpu_sink::{GpuSinkExt, sql};
+use datafusion_gpu_sink::{DatasetOptions, DatasetWriter, GpuSinkExt, sql};
+use futures::future::try_join_all;
 use futures::{TryStreamExt, stream};
 use mimalloc::MiMalloc;
 use rayon::prelude::*;
@@ -43,7 +44,20 @@ struct Job {
     memory_limit: Option<String>,
     /// Statements that run once, untimed.
     setup: Vec<String>,
-    statement: String,
+    work: Work,
+}
+
+/// The statements, or the writes to each target, run at the same time.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Work {
+    Statements(Vec<String>),
+    /// Gives the input to a `DatasetWriter`, a batch a call.
+    Appends {
+        targets: Vec<String>,
+        keys: Vec<String>,
+        order_by: Option<String>,
+    },
 }
 
 #[derive(Deserialize)]
@@ -104,18 +118,47 @@ async fn serve(job: &str) -> Result<(), Box<dyn Error>> {
     for request in io::stdin().lines() {
         request?;
         let start = Instant::now();
-        let plan = sql(&ctx, &job.statement)
-            .await?
-            .create_physical_plan()
-            .await?;
-        collect(Arc::clone(&plan), ctx.task_ctx()).await?;
+        let metrics = run(&ctx, &job.work).await?;
         let seconds = start.elapsed().as_secs_f64();
-        println!(
-            "{}",
-            json!({ "seconds": seconds, "metrics": write_metrics(plan.as_ref()) })
-        );
+        let metrics = by_name(metrics.into_iter().next().unwrap_or_default());
+        println!("{}", json!({ "seconds": seconds, "metrics": metrics }));
     }
     Ok(())
+}
+
+async fn run(ctx: &SessionContext, work: &Work) -> Result<Vec<MetricsSet>> {
+    match work {
+        Work::Statements(statements) => {
+            try_join_all(statements.iter().map(|statement| execute(ctx, statement))).await
+        }
+        Work::Appends {
+            targets,
+            keys,
+            order_by,
+        } => {
+            let mut options = DatasetOptions::of_session(ctx);
+            options.partition_by.clone_from(keys);
+            options.order_by = Vec::from_iter(order_by.clone().zip(Some(Default::default())));
+            try_join_all(targets.iter().map(|to| append(ctx, to, options.clone()))).await
+        }
+    }
+}
+
+async fn execute(ctx: &SessionContext, statement: &str) -> Result<MetricsSet> {
+    let plan = sql(ctx, statement).await?.create_physical_plan().await?;
+    collect(Arc::clone(&plan), ctx.task_ctx()).await?;
+    Ok(write_metrics(plan.as_ref()).unwrap_or_default())
+}
+
+async fn append(ctx: &SessionContext, target: &str, options: DatasetOptions) -> Result<MetricsSet> {
+    let mut batches = ctx.table("input").await?.execute_stream().await?;
+    let mut writer = DatasetWriter::create(ctx, target, batches.schema(), options).await?;
+    while let Some(batch) = batches.try_next().await? {
+        writer.write(batch).await?;
+    }
+    let metrics = writer.metrics();
+    writer.finish().await?;
+    Ok(metrics)
 }
 
 async fn open_table(ctx: &SessionContext, input: Input) -> Result<Arc<dyn TableProvider>> {
@@ -194,20 +237,18 @@ impl PartitionStream for IpcStream {
     }
 }
 
-/// The metrics of `GpuWriteExec` by name, with times in seconds. Stock DataFusion has none.
-fn write_metrics(plan: &dyn ExecutionPlan) -> BTreeMap<String, Value> {
-    if plan.name() != "GpuWriteExec" {
-        return plan
-            .children()
-            .into_iter()
-            .flat_map(|child| write_metrics(child.as_ref()))
-            .collect();
+/// Stock DataFusion has none.
+fn write_metrics(plan: &dyn ExecutionPlan) -> Option<MetricsSet> {
+    if plan.name() == "GpuWriteExec" {
+        return plan.metrics();
     }
-    let metrics = plan
-        .metrics()
-        .unwrap_or_default()
-        .aggregate_by_name()
-        .timestamps_removed();
+    let mut children = plan.children().into_iter();
+    children.find_map(|child| write_metrics(child.as_ref()))
+}
+
+/// Times are in seconds.
+fn by_name(metrics: MetricsSet) -> BTreeMap<String, Value> {
+    let metrics = metrics.aggregate_by_name().timestamps_removed();
     let named = |metric: &MetricValue| {
         let value = match metric {
             MetricValue::Time { time, .. } | MetricValue::ElapsedCompute(time) => {

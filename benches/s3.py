@@ -98,7 +98,7 @@ def start(engine: str, job: Job, endpoint: str, arguments: argparse.Namespace) -
 def measure(engine: str, endpoint: str, arguments: argparse.Namespace) -> dict[str, str]:
     workload, bucket = WORKLOADS[arguments.workload], Bucket(endpoint)
     files = datasets.prepare(workload, arguments.scale, arguments.dir)
-    job = Job("memory", list(map(str, files)), workload.key, None, f"s3://{bucket.name}/table")
+    job = Job.of(workload, list(map(str, files)), f"s3://{bucket.name}/table")
     with Proxy(endpoint) as proxy, start(engine, job, proxy.endpoint, arguments) as write:
         write()
     times = []

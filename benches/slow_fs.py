@@ -101,7 +101,7 @@ def time_write(
 ) -> Timing:
     workload, output = WORKLOADS[name], slow.path / "table"
     inputs = [str(file) for file in datasets.prepare(workload, arguments.scale, arguments.dir)]
-    job = Job(workload.source, inputs, workload.key, workload.order_by, str(output))
+    job = Job.of(workload, inputs, str(output))
     command = runner.write_command(arguments.engine, job, partitioned)
     slow.set_speed(0, 0)
     with worker.start([*slow.launcher, *command]) as engine:

@@ -14,7 +14,7 @@ from harness.workloads import Lineitem, Workload
 
 Rows = list[tuple[Any, ...]]
 
-WORKLOAD = Workload(Lineitem(), "parquet", key="k", order_by="n")
+WORKLOAD = Workload(Lineitem(), "parquet", keys=("k",), order_by="n")
 SCHEMA = pa.schema({"n": pa.int64(), "text": pa.string(), "vector": pa.list_(pa.float32())})
 FIRST, SECOND, THIRD = (1, "ab", [0.0, 1.0]), (2, "", []), (3, "c", [2.0])
 
@@ -51,7 +51,9 @@ class Check(unittest.TestCase):
             ([(1, "ab", [0.0, 1.0, 0.0]), SECOND], "other values"),
             ([(1, "ba", [0.0, 1.0]), SECOND], "other values"),
             ([(1, "", [0.0, 1.0]), (2, "ab", [])], "other values"),
-            ([FIRST, (2, "", None)], "a NULL"),
+            ([FIRST, (2, "", None)], "other values"),
+            ([FIRST, (2, None, [])], "other values"),
+            ([(1, "ab", [None, 1.0]), SECOND], "a NULL"),
         ]
         for rows, message in damages:
             with self.subTest(rows=rows), self.assertRaisesRegex(BenchError, message):

@@ -14,13 +14,14 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from harness import hashing
 from harness.system import CORES, BenchError
 from harness.workloads import Workload
 
-# The rows of each key, and the sum of their hashes.
+# By the directory of each key, unescaped: its rows, and the sum of their hashes.
 Digest = dict[str, tuple[int, int]]
 
 # Of a batch, so that it is hashed within the processor's cache.
@@ -67,10 +68,10 @@ def expected_digest(workload: Workload, files: list[Path], passes: int) -> Diges
     """The digest of `passes` copies of the input. That of one is kept beside the input."""
     # A digest saved by another version of the hash would fail every output.
     version = zlib.crc32(Path(hashing.__file__).read_bytes())
-    saved = files[0].with_name(f"{workload.key}.digest-{version:08x}.json")
+    saved = files[0].with_name(f"{'-'.join(workload.keys)}.sums-{version:08x}.json")
     if not saved.exists():
         digest: Digest = {}
-        for part in _pool().map(partial(_digest_input, workload.key), _pieces(files)):
+        for part in _pool().map(partial(_digest_input, workload.keys), _pieces(files)):
             for key, (rows, checksum) in part.items():
                 _add(digest, key, rows, checksum)
         saved.write_text(json.dumps(digest))
@@ -89,10 +90,7 @@ def check_output(workload: Workload, output: Path, expected: Digest) -> None:
     digest: Digest = {}
     greatest: dict[str, int] = {}
     for piece, summary in zip(pieces, summaries, strict=True):
-        column, _, escaped = piece.path.parent.name.partition("=")
-        if column != workload.key or piece.path.parent.parent != output:
-            raise BenchError(f"{piece.path} is not in a key's directory")
-        key = unquote(escaped)
+        key = unquote(piece.path.parent.relative_to(output).as_posix())
         _add(digest, key, summary.rows, summary.checksum)
         if summary.span:
             if summary.span[0] < greatest.get(key, summary.span[0]):
@@ -102,9 +100,9 @@ def check_output(workload: Workload, output: Path, expected: Digest) -> None:
     for key in sorted(expected.keys() | digest.keys()):
         found, wanted = digest.get(key, (0, 0)), expected.get(key, (0, 0))
         if found[0] != wanted[0]:
-            raise BenchError(f"{workload.key}={key} has {found[0]} rows, not {wanted[0]}")
+            raise BenchError(f"{key} has {found[0]} rows, not {wanted[0]}")
         if found[1] != wanted[1]:
-            raise BenchError(f"{workload.key}={key} has other values than the input")
+            raise BenchError(f"{key} has other values than the input")
 
 
 @cache
@@ -129,11 +127,16 @@ def _add(digest: Digest, key: str, rows: int, checksum: int) -> None:
     digest[key] = (rows_before + rows, (checksum_before + checksum) % 2**64)
 
 
-def _digest_input(key: str, piece: Piece) -> Digest:
+def _directories(batch: pa.RecordBatch, columns: tuple[str, ...]) -> pa.Array:
+    join = pc.binary_join_element_wise
+    return join(*(join(name, batch[name].cast(pa.string()), "=") for name in columns), "/")
+
+
+def _digest_input(columns: tuple[str, ...], piece: Piece) -> Digest:
     keys, hashes = [], []
     for batch in piece.batches():
-        keys.append(batch[key])
-        hashes.append(hashing.hash_rows(batch.drop_columns(key)))
+        keys.append(_directories(batch, columns))
+        hashes.append(hashing.hash_rows(batch.drop_columns(list(columns))))
     if not keys:
         return {}
     encoded = pa.concat_arrays(keys).dictionary_encode()
@@ -141,7 +144,7 @@ def _digest_input(key: str, piece: Piece) -> Digest:
     checksums = np.zeros(len(encoded.dictionary), dtype=np.uint64)
     np.add.at(checksums, codes, np.concatenate(hashes))
     totals = zip(np.bincount(codes).tolist(), checksums.tolist(), strict=True)
-    return dict(zip(map(str, encoded.dictionary.to_pylist()), totals, strict=True))
+    return dict(zip(encoded.dictionary.to_pylist(), totals, strict=True))
 
 
 def _summarize(order_by: str | None, piece: Piece) -> Summary:

@@ -6,14 +6,17 @@ import sys
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from harness.job import Job, sql_name, sql_string
+from harness.job import Job, sql_name, sql_names, sql_string
 from harness.peers import PACKAGE, PEERS
 from harness.system import REPOSITORY, BenchError
 
 # Values of gpu.engine. With `datafusion` the plugin steps aside, which makes it a peer.
-IN_RUNNER = ("gpu", "cpu", "auto", "datafusion")
-OURS = (*IN_RUNNER[:3], PACKAGE)
+IN_SQL = ("gpu", "cpu", "auto", "datafusion")
+DATASET_WRITER = "rust"
+IN_RUNNER = (*IN_SQL, DATASET_WRITER)
+OURS = (*IN_SQL[:3], DATASET_WRITER, PACKAGE)
 ENGINES = (*IN_RUNNER, PACKAGE, *PEERS)
 
 
@@ -21,8 +24,10 @@ def installed_peers() -> list[str]:
     return ["datafusion", *(peer for peer in PEERS if find_spec(peer))]
 
 
-def peer_command(peer: str, job: Job) -> list[str]:
-    return [sys.executable, "-m", "harness.peers", peer, json.dumps(asdict(job))]
+def peer_command(peer: str, job: Job, settings: dict[str, str] | None = None) -> list[str]:
+    """Of `settings`, the `gpu.*` options go to our package."""
+    ours = {name: value for name, value in (settings or {}).items() if name.startswith("gpu.")}
+    return [sys.executable, "-m", "harness.peers", peer, json.dumps(asdict(job)), json.dumps(ours)]
 
 
 def directory_url(directory: Path) -> str:
@@ -32,7 +37,7 @@ def directory_url(directory: Path) -> str:
 
 def copy_statement(job: Job, target: str, partitioned: bool = True) -> str:
     order = f" ORDER BY {sql_name(job.order_by)}" if job.order_by else ""
-    keys = f" PARTITIONED BY ({sql_name(job.key)})" if partitioned else ""
+    keys = f" PARTITIONED BY ({sql_names(job.keys)})" if partitioned else ""
     return f"COPY (SELECT * FROM input{order}) TO {target} STORED AS PARQUET{keys}"
 
 
@@ -53,18 +58,24 @@ class Runner:
         files = job.files
         if job.source == "parquet":
             files = [Path(file).as_uri() for file in files]
-        copy = copy_statement(job, directory_url(Path(job.output)), partitioned)
-        return self.command(set_statements(self.settings, engine), copy, {job.source: files})
+        settings = dict(self.settings)
+        if job.compression != "zstd":
+            settings["datafusion.execution.parquet.compression"] = job.compression
+        targets = [Path(write.output) for write in job.writes()]
+        work: dict[str, Any]
+        if engine == DATASET_WRITER:
+            engine = settings.get("gpu.engine", "auto")
+            urls = [f"{target.as_uri()}/" for target in targets]
+            work = {"appends": {"targets": urls, "keys": job.keys, "order_by": job.order_by}}
+        else:
+            copies = [copy_statement(job, directory_url(to), partitioned) for to in targets]
+            work = {"statements": copies}
+        return self.command(set_statements(settings, engine), work, {job.source: files})
 
     def command(
-        self, setup: list[str], statement: str, table: dict[str, list[str]] | None = None
+        self, setup: list[str], work: dict[str, Any], table: dict[str, list[str]] | None = None
     ) -> list[str]:
-        job = {
-            "input": table,
-            "memory_limit": self.memory_limit,
-            "setup": setup,
-            "statement": statement,
-        }
+        job = {"input": table, "memory_limit": self.memory_limit, "setup": setup, "work": work}
         return [str(self.program), json.dumps(job)]
 
 

@@ -15,6 +15,7 @@ Hashes = NDArray[np.uint64]
 # Odd, so that it has an inverse modulo 2^64.
 BASE = 0x9E3779B97F4A7C15
 INVERSE = pow(BASE, -1, 1 << 64)
+NULL = 0xD6E8FEB86659FD93
 
 
 def hash_rows(batch: pa.RecordBatch) -> Hashes:
@@ -26,6 +27,10 @@ def hash_rows(batch: pa.RecordBatch) -> Hashes:
 
 
 def _hash_column(column: pa.Array) -> Hashes:
+    if column.null_count:
+        hashes = np.full(len(column), NULL, dtype=np.uint64)
+        hashes[column.is_valid().to_numpy(zero_copy_only=False)] = _hash_column(column.drop_null())
+        return hashes
     kind = column.type
     if pa.types.is_dictionary(kind):
         return _hash_column(column.dictionary_decode())
@@ -34,7 +39,6 @@ def _hash_column(column: pa.Array) -> Hashes:
         offsets = _words(text, np.int64, extra=1)
         return _hash_runs(np.frombuffer(text.buffers()[2], dtype=np.uint8), offsets)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        _refuse_nulls(column)
         return _hash_runs(_bits(column.values), column.offsets.to_numpy())
     if pa.types.is_decimal(kind):
         wide = column.cast(pa.decimal128(38, kind.scale))
@@ -43,14 +47,10 @@ def _hash_column(column: pa.Array) -> Hashes:
     return _bits(column).astype(np.uint64)
 
 
-def _refuse_nulls(column: pa.Array) -> None:
-    if column.null_count:
-        raise BenchError("a NULL, which no workload has")
-
-
 def _words(column: pa.Array, word: Any, extra: int = 0) -> NDArray[Any]:
     """The values or offsets of `column`, without a copy."""
-    _refuse_nulls(column)
+    if column.null_count:
+        raise BenchError("a NULL in a list, which no workload has")
     skipped = column.offset * np.dtype(word).itemsize
     return np.frombuffer(column.buffers()[1], word, len(column) + extra, skipped)
 

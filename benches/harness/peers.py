@@ -1,7 +1,7 @@
 """The process that runs a peer or our Python package. It speaks the protocol of `runner.rs`.
 
-Each engine loads the job's input and returns the write, which uses zstd, leaves the key out of the
-files, and otherwise keeps the engine's defaults.
+Each engine loads the job's input and returns the write, which uses the job's codec, leaves the keys
+out of the files, and otherwise keeps the engine's defaults.
 """
 
 import glob
@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from harness.job import Job, sql_name, sql_string
+from harness.job import Job, sql_name, sql_names, sql_string
 from harness.system import CORES
 
 Write = Callable[[], object]
@@ -62,10 +63,10 @@ def _polars(job: Job) -> Write:
         rows = pl.scan_parquet(job.files, glob=False)
     if job.order_by:
         rows = rows.sort(job.order_by)
-    target = pl.PartitionBy(job.output, key=job.key, include_key=False)
+    target = pl.PartitionBy(job.output, key=job.keys, include_key=False)
     # Without a provider, S3's keys come from the environment and from nowhere else.
     return lambda: rows.sink_parquet(
-        target, compression="zstd", mkdir=not job.is_to_s3, credential_provider=None
+        target, compression=job.compression, mkdir=not job.is_to_s3, credential_provider=None
     )
 
 
@@ -102,19 +103,27 @@ def _duckdb(job: Job) -> Write:
     order = f", ORDER_BY ({sql_name(job.order_by)})" if job.order_by else ""
     copy = (
         f"COPY input TO {sql_string(job.output)} "
-        f"(FORMAT parquet, COMPRESSION zstd, PARTITION_BY ({sql_name(job.key)}){order})"
+        f"(FORMAT parquet, COMPRESSION {job.compression}, "
+        f"PARTITION_BY ({sql_names(job.keys)}){order})"
     )
-    return lambda: connection.execute(copy)
+
+    def write() -> None:
+        if not job.is_to_s3:
+            Path(job.output).parent.mkdir(exist_ok=True)
+        connection.execute(copy)
+
+    return write
 
 
 def _pyarrow(job: Job) -> Write:
     rows = _arrow_input(job)
+    codec = None if job.compression == "uncompressed" else job.compression
     return lambda: ds.write_dataset(
         rows.sort_by(job.order_by) if job.order_by else rows,
         job.output,
         format="parquet",
-        file_options=ds.ParquetFileFormat().make_write_options(compression="zstd"),
-        partitioning=[job.key],
+        file_options=ds.ParquetFileFormat().make_write_options(compression=codec),
+        partitioning=job.keys,
         partitioning_flavor="hive",
         preserve_order=job.order_by is not None,
         # By default it refuses more than 1,024 keys, and starts new files past 900 open ones.
@@ -123,22 +132,23 @@ def _pyarrow(job: Job) -> Write:
     )
 
 
-def _package(job: Job) -> Write:
+def _package(job: Job, settings: dict[str, str]) -> Write:
     from datafusion_gpu_sink import DatasetWriter, write_dataset
 
-    options: dict[str, Any] = {"order_by": job.order_by, "progress": False}
+    options: dict[str, Any] = {"order_by": job.order_by, "compression": job.compression}
+    options |= {"progress": False} | {name[len("gpu.") :]: it for name, it in settings.items()}
     if job.source != "device":
         rows = _arrow_input(job)
         return lambda: write_dataset(
             rows if job.source == "memory" else rows.scanner().to_reader(),
             job.output,
-            job.key,
+            job.keys,
             **options,
         )
     frames = _device_frames(_load(job.files))
 
     def write() -> None:
-        with DatasetWriter(job.output, job.key, **options) as writer:
+        with DatasetWriter(job.output, job.keys, **options) as writer:
             for frame in frames:
                 writer.write(frame)
 
@@ -166,14 +176,19 @@ PEERS: dict[str, Callable[[Job], Write]] = {
 }
 
 
-def _serve(peer: str, job: Job) -> None:
-    write = (_package if peer == PACKAGE else PEERS[peer])(job)
+def _serve(peer: str, job: Job, settings: dict[str, str]) -> None:
+    prepare = partial(_package, settings=settings) if peer == PACKAGE else PEERS[peer]
+    first, *others = map(prepare, job.writes())
+    pool = ThreadPoolExecutor(job.at_once)
     print("{}", flush=True)
     for _ in sys.stdin:
         start = time.perf_counter()
-        write()
+        running = [pool.submit(write) for write in others]
+        first()
+        for write in running:
+            write.result()
         print(json.dumps({"seconds": time.perf_counter() - start, "metrics": {}}), flush=True)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], Job(**json.loads(sys.argv[2])))
+    _serve(sys.argv[1], Job(**json.loads(sys.argv[2])), json.loads(sys.argv[3]))
