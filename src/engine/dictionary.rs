@@ -5,6 +5,8 @@ use crate::format::{DictionaryUse, Layout, Leaf};
 
 /// Compression takes much of what a dictionary saves, so it has to save more than a little.
 const WORTHWHILE_SHARE: f64 = 0.75;
+/// The dictionary of all bytes costs a page of 1 KiB, so a chunk should be much larger.
+const LEAST_VALUES_FOR_ALL_BYTES: usize = 4096;
 
 /// Some values of one leaf: all those of a chunk, or its distinct ones.
 #[derive(Clone, Copy)]
@@ -15,6 +17,20 @@ pub struct Tally {
 
 pub fn index_bits(entries: u64) -> u32 {
     entries.max(2).next_power_of_two().ilog2()
+}
+
+/// The dictionary in which an 8-bit value is its own index.
+pub fn all_bytes(leaf: &Leaf) -> [i32; 256] {
+    std::array::from_fn(|byte| leaf.order.widen_byte(byte as i8))
+}
+
+/// Whether a chunk of so many 8-bit values should use `all_bytes`.
+pub fn takes_all_bytes(layout: &Layout, leaf: &Leaf, values: usize) -> bool {
+    leaf.descr.max_rep_level() > 0
+        && leaf.dictionary != DictionaryUse::Never
+        && leaf.bloom_filter.is_none()
+        && layout.properties.dictionary_page_size_limit() >= size_of::<[i32; 256]>()
+        && values >= LEAST_VALUES_FOR_ALL_BYTES
 }
 
 /// Whether a chunk should use a dictionary, given what would be in it.

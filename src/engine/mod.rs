@@ -18,6 +18,8 @@ pub use rows::{Rows, cast_exactly, copy_of, held_schema, weight_of};
 /// How long a write waits for device memory that others have taken, and how often it looks.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+/// With so many slices, the start and end of a window count for little.
+const SLICES_PER_WINDOW: usize = 10;
 
 /// The threads for work that is bound by the CPU, shared by all writes in the process.
 pub static CORES: LazyLock<rayon::ThreadPool> = LazyLock::new(|| {
@@ -70,6 +72,8 @@ pub struct Appetite {
     pub slice_weight: u64,
     /// How many such calls to make at once.
     pub slices_at_once: usize,
+    /// The fewest that make a window worth its start and end.
+    pub slices_per_window: usize,
 }
 
 /// The most that a run of rows may hold, unless it is one row.

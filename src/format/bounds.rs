@@ -30,6 +30,14 @@ impl ValueOrder {
         }
     }
 
+    /// The INT32 that stores an 8-bit value.
+    pub fn widen_byte(self, bits: i8) -> i32 {
+        match self {
+            Self::Signed => bits.into(),
+            _ => bits.cast_unsigned().into(),
+        }
+    }
+
     /// Compares two PLAIN values, strings without their length.
     pub fn compare(self, a: &[u8], b: &[u8]) -> Ordering {
         let signed = |bytes: &[u8]| left_aligned(bytes) as i64;

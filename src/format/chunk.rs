@@ -4,13 +4,14 @@ use std::io::{self, Write};
 
 use bytes::Bytes;
 use datafusion::common::Result;
-use parquet::basic::{Encoding, PageType};
+use parquet::basic::{Compression, Encoding, PageType};
 use parquet::bloom_filter::Sbbf;
 use parquet::column::page::{CompressedPage, Page, PageWriter};
 use parquet::file::metadata::PageEncodingStats;
+use parquet::file::properties::WriterVersion;
 use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 
-use super::{Bounds, ValueOrder};
+use super::{Bounds, Layout, Leaf, ValueOrder};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DictionaryKind {
@@ -29,6 +30,43 @@ pub struct PageMeta {
     pub rows: u32,
     pub nulls: u32,
     pub bounds: Bounds,
+}
+
+/// The counts in a data page's header.
+#[derive(Clone, Copy)]
+pub struct DataPage {
+    pub rows: u32,
+    /// Values and NULLs.
+    pub entries: u32,
+    pub nulls: u32,
+    /// Repetition, then definition.
+    pub level_sizes: [u32; 2],
+}
+
+impl DataPage {
+    fn with(self, layout: &Layout, leaf: &Leaf, encoding: Encoding, buf: Bytes) -> Page {
+        match layout.properties.writer_version() {
+            WriterVersion::PARQUET_1_0 => Page::DataPage {
+                buf,
+                num_values: self.entries,
+                encoding,
+                def_level_encoding: Encoding::RLE,
+                rep_level_encoding: Encoding::RLE,
+                statistics: None,
+            },
+            WriterVersion::PARQUET_2_0 => Page::DataPageV2 {
+                buf,
+                num_values: self.entries,
+                encoding,
+                num_nulls: self.nulls,
+                num_rows: self.rows,
+                rep_levels_byte_len: self.level_sizes[0],
+                def_levels_byte_len: self.level_sizes[1],
+                is_compressed: leaf.compression != Compression::UNCOMPRESSED,
+                statistics: None,
+            },
+        }
+    }
 }
 
 /// What the footer and the page index will say of a chunk.
@@ -125,27 +163,40 @@ impl Chunk {
         Ok(())
     }
 
-    /// Adds a compressed data page. `meta.size` is set here.
+    /// Adds a data page: its body as stored, and the size of that before compression. `bounds`
+    /// are from `Bounds::of_extremes`, and `truncate_bounds` must follow the last page.
     pub fn push_page(
         &mut self,
-        page: Page,
-        uncompressed_size: usize,
-        mut meta: PageMeta,
+        (layout, leaf): (&Layout, &Leaf),
+        counts: DataPage,
+        encoding: Encoding,
+        bounds: Bounds,
+        (body, uncompressed_size): (Bytes, usize),
     ) -> Result<()> {
-        let body = page.buffer().clone();
+        let page = counts.with(layout, leaf, encoding, body.clone());
         self.meta.count_pages(PageEncodingStats {
             page_type: page.page_type(),
-            encoding: page.encoding(),
+            encoding,
             count: 1,
         });
-        self.meta.entries += u64::from(page.num_values());
-        self.meta.nulls += u64::from(meta.nulls);
+        self.meta.entries += u64::from(counts.entries);
+        self.meta.nulls += u64::from(counts.nulls);
+        self.meta.bounds.widen(leaf.order, &bounds);
         let header = page_header(page, uncompressed_size)?;
         self.meta.uncompressed_size += (header.len() + uncompressed_size) as u64;
-        meta.size = (header.len() + body.len()) as u32;
-        self.meta.pages.push(meta);
+        self.meta.pages.push(PageMeta {
+            size: (header.len() + body.len()) as u32,
+            rows: counts.rows,
+            nulls: counts.nulls,
+            bounds: bounds.truncated(leaf.order, layout.properties.column_index_truncate_length()),
+        });
         self.data.extend([header, body]);
         Ok(())
+    }
+
+    pub fn truncate_bounds(&mut self, layout: &Layout, leaf: &Leaf) {
+        let length = layout.properties.statistics_truncate_length();
+        self.meta.bounds = self.meta.bounds.truncated(leaf.order, length);
     }
 
     pub fn append(&mut self, order: ValueOrder, next: Self) {

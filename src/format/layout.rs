@@ -132,6 +132,11 @@ impl Layout {
         })
     }
 
+    /// The size at which a page ends. With one more row it still fits in 31 bits.
+    pub fn page_size(&self) -> usize {
+        self.properties.data_page_size_limit().min(1 << 30)
+    }
+
     /// Properties for parquet's own writers: each leaf, whether it gets a dictionary, and at most
     /// how many values it has. Row groups are not theirs to cut.
     pub fn writer_properties<'a>(

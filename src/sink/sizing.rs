@@ -9,7 +9,7 @@ use datafusion::common::Result;
 use super::files::Piece;
 use super::{Shared, WriteSpec};
 use crate::engine::cpu::stored_size;
-use crate::engine::{CutLimits, Footprint, Rows, weight_of};
+use crate::engine::{Appetite, CutLimits, Footprint, Rows, weight_of};
 use crate::format::{DictionaryKind, FileBuilder};
 
 /// Readers pay for each row group, so only a file's last may be smaller.
@@ -23,7 +23,6 @@ const STREAMED_BYTES_PER_KEY: RangeInclusive<usize> = 128 << 10..=512 << 10;
 const STREAMED_WINDOW: usize = 1 << 30;
 /// Rows that compress better than this do not earn a larger window.
 const LEAST_RATIO: f64 = 0.02;
-const SLICES_PER_WINDOW: u64 = 10;
 
 /// What the first rows suggest about the rest.
 #[derive(Clone, Copy)]
@@ -94,15 +93,15 @@ impl Observed {
 pub struct Sizing {
     shared: Arc<Shared>,
     profile: Profile,
-    slice_weight: u64,
+    appetite: Appetite,
 }
 
 impl Sizing {
-    pub(super) fn new(shared: &Arc<Shared>, profile: Profile, slice_weight: u64) -> Self {
+    pub(super) fn new(shared: &Arc<Shared>, profile: Profile, appetite: Appetite) -> Self {
         Self {
             shared: Arc::clone(shared),
             profile,
-            slice_weight,
+            appetite,
         }
     }
 
@@ -117,7 +116,7 @@ impl Sizing {
     fn ratio(&self) -> f64 {
         let Observed { weight, stored, .. } = &self.shared.observed;
         match weight.load(Relaxed) {
-            weight if weight < self.slice_weight => self.profile.ratio,
+            weight if weight < self.appetite.slice_weight => self.profile.ratio,
             weight => (stored.load(Relaxed) as f64 / weight as f64).clamp(LEAST_RATIO, 1.0),
         }
     }
@@ -143,7 +142,7 @@ impl Sizing {
     }
 
     fn smallest_window(&self) -> u64 {
-        SLICES_PER_WINDOW * self.slice_weight
+        self.appetite.slices_per_window as u64 * self.appetite.slice_weight
     }
 
     /// The weight that gives each key a whole row group, so that no page has to wait for the

@@ -156,7 +156,7 @@ impl<E: Engine> Windows<E> {
             drain: Arc::new(Drain::new(shared, &engine, workers)?),
             engine,
             workers,
-            sizing: Sizing::new(shared, profile, appetite.slice_weight),
+            sizing: Sizing::new(shared, profile, appetite),
 
             state: Mutex::new(state),
             draining: watch::Sender::default(),

@@ -174,6 +174,30 @@ async fn every_flat_type() {
     }
 }
 
+/// The CPU engine encodes these without parquet's writer.
+#[tokio::test]
+async fn lists_without_null_items() {
+    for seed in seeds(0..6) {
+        let mut random = Generator::new(seed);
+        let types = Generator::flat_types().into_iter();
+        let field = |(n, data_type)| {
+            let item = Arc::new(Field::new("item", data_type, false));
+            let list = random.pick(&[
+                DataType::List(item.clone()),
+                DataType::LargeList(item.clone()),
+                DataType::FixedSizeList(item, 5),
+            ]);
+            Field::new(format!("c{n}"), list, random.0.random_bool(0.7))
+        };
+        let fields = types
+            .filter(|it| !it.is_null())
+            .enumerate()
+            .map(field)
+            .collect();
+        Case::new(&mut random, fields).check().await;
+    }
+}
+
 #[tokio::test]
 async fn every_encoding_of_every_type_that_takes_it() {
     use DataType::*;

@@ -1,4 +1,4 @@
-//! Gathers one column's rows and hands them to parquet's writer.
+//! Gathers one column's rows and hands them to parquet's writer, unless `shallow` takes them.
 
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ use datafusion::common::hash_utils::{RandomState, create_hashes};
 use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
 use parquet::bloom_filter::Sbbf;
 
+use super::sample::{Drawn, draws};
+use super::shallow;
 use super::written::Written;
-use crate::cuda::abi::{SAMPLE_SIZE, Sample};
-use crate::engine::dictionary::{self, Tally};
 use crate::engine::rows::{held_schema, weight_of};
 use crate::format::{Chunk, DictionaryUse, Layout, Leaf};
 
@@ -29,6 +29,9 @@ pub fn encode(
     places: &[(usize, usize)],
 ) -> Result<Vec<Chunk>> {
     let leaves = &layout.leaves[layout.columns[column].clone()];
+    if let Some(chunk) = shallow::encode(layout, leaves, sources, places) {
+        return Ok(vec![chunk?]);
+    }
     let schema = held_schema(
         &Schema::new([Arc::clone(&layout.schema.fields()[column])]),
         false,
@@ -140,48 +143,17 @@ fn wants_dictionary(layout: &Layout, leaf: &Leaf, values: &ArrayRef, scale: f64)
     if leaf.dictionary != DictionaryUse::WhereItPays || values.data_type().is_null() {
         return Ok(leaf.dictionary == DictionaryUse::Always);
     }
-    let count = values.len() as u64;
-    let draw = |n: u64| {
-        let mixed = (n ^ n << 17).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        if count <= SAMPLE_SIZE.into() {
-            n
-        } else {
-            ((mixed ^ mixed >> 29).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 32) % count
-        }
-    };
-    let drawn = (0..count.min(SAMPLE_SIZE.into()))
-        .map(|n| draw(n) as u32)
-        .filter(|n| values.is_valid(*n as usize));
-    let drawn = take(values, &UInt32Array::from_iter_values(drawn), None)?;
+    let drawn = draws(values.len()).filter(|place| values.is_valid(*place));
+    let drawn = UInt32Array::from_iter_values(drawn.map(|place| place as u32));
+    let drawn = take(values, &drawn, None)?;
     let mut hashes = vec![0; drawn.len()];
     create_hashes([&drawn], &RandomState::default(), &mut hashes)?;
-    hashes.sort_unstable();
-    let mut sample = Sample::default();
-    for run in hashes.chunk_by(u64::eq) {
-        sample.distinct += 1;
-        sample.seen_once += u32::from(run.len() == 1);
-        sample.seen_twice += u32::from(run.len() == 2);
-    }
-
-    let value_size = leaf
-        .value_size()
-        .map_or(weight_of(&drawn) / drawn.len().max(1) as u64, |size| {
-            size as u64
-        });
-    let tally = |count: f64| Tally {
-        count: count as u64,
-        plain_size: count as u64 * value_size,
+    let mean_size = || weight_of(&drawn) / drawn.len().max(1) as u64;
+    let drawn = Drawn {
+        hashes,
+        value_size: leaf.value_size().map_or_else(mean_size, |size| size as u64),
+        among: values.len() - values.null_count(),
+        scale,
     };
-    let present = (values.len() - values.null_count()) as f64;
-    let mut distinct = dictionary::estimate_distinct(tally(present), sample);
-    if distinct.count as f64 > present / 2.0 {
-        // Most values are still new, so more rows will bring more of them.
-        distinct = tally(distinct.count as f64 * scale);
-    }
-    Ok(dictionary::is_wanted(
-        layout,
-        leaf,
-        tally(present * scale),
-        distinct,
-    ))
+    Ok(drawn.wants_dictionary(layout, leaf))
 }

@@ -1,7 +1,9 @@
-//! The CPU engine: arrow's kernels and parquet's column writers, on every core.
+//! The CPU engine, which encodes on every core.
 
 mod column;
 mod recode;
+mod sample;
+mod shallow;
 mod sort;
 mod written;
 
@@ -13,7 +15,7 @@ use datafusion::common::Result;
 use rayon::prelude::*;
 
 use super::rows::without_dictionaries;
-use super::{Appetite, CORES, CutLimits, Engine, Footprint, Part, Rows};
+use super::{Appetite, CORES, CutLimits, Engine, Footprint, Part, Rows, SLICES_PER_WINDOW};
 use crate::format::{Chunk, Layout, RowGroup};
 use crate::metrics::Metrics;
 pub use recode::recode;
@@ -53,38 +55,66 @@ impl HostRows {
         )
     }
 
-    /// Encodes some columns of the rows `ids`, and returns a chunk for each of their leaves.
+    /// Encodes some columns of each part's rows, and returns a chunk for each of their leaves.
     pub fn encode(
         &self,
         layout: &Layout,
         columns: &[usize],
-        ids: &[u32],
+        parts: &[&[u32]],
         metrics: &Metrics,
-    ) -> Result<Vec<Chunk>> {
-        // Gathering costs time for each batch that it is given, so it is given only those in use.
+    ) -> Result<Vec<Vec<Chunk>>> {
+        CORES.install(|| {
+            let parts: Vec<_> = parts.par_iter().map(|ids| self.locate(ids)).collect();
+            // A column at a time, so that one part finds in the cache what another has read.
+            let encode_column = |column: &usize| {
+                let encode = |(batches, places): &Located| {
+                    let of_batch = |batch: &usize| self.batches[*batch][*column].as_deref();
+                    let sources: Vec<_> = batches.iter().filter_map(of_batch).collect();
+                    let _timer = metrics.encode_time.timer();
+                    column::encode(layout, *column, &sources, places)
+                };
+                parts.par_iter().map(encode).collect::<Result<Vec<_>>>()
+            };
+            let by_column: Vec<_> = columns
+                .par_iter()
+                .map(encode_column)
+                .collect::<Result<_>>()?;
+            let leaves = columns.iter().map(|it| layout.columns[*it].len()).sum();
+            let mut by_part: Vec<_> = parts.iter().map(|_| Vec::with_capacity(leaves)).collect();
+            for of_column in by_column {
+                for (of_part, chunks) in by_part.iter_mut().zip(of_column) {
+                    metrics
+                        .cpu_pages
+                        .add(chunks.iter().map(|it| it.meta.pages.len()).sum());
+                    of_part.extend(chunks);
+                }
+            }
+            Ok(by_part)
+        })
+    }
+
+    /// Gathering costs time for each batch that it is given, so it is given only those in use.
+    fn locate(&self, ids: &[u32]) -> Located {
         let (mut used, mut numbers) = (Vec::new(), vec![usize::MAX; self.batches.len()]);
-        let renumber = |(batch, row): (usize, usize)| {
+        let (mut batch, mut rows_of_batch) = (0, 0..0);
+        let place_of = |id: &u32| {
+            if !rows_of_batch.contains(id) {
+                let (found, row) = self.find(*id);
+                (batch, rows_of_batch) = (found, id - row as u32..self.ends[found]);
+            }
             if numbers[batch] == usize::MAX {
                 numbers[batch] = used.len();
-                used.push(&self.batches[batch]);
+                used.push(batch);
             }
-            (numbers[batch], row)
+            (numbers[batch], (id - rows_of_batch.start) as usize)
         };
-        let places: Vec<_> = ids.iter().map(|id| self.find(*id)).map(renumber).collect();
-        let encode = |column: &usize| {
-            let sources: Vec<_> = used
-                .iter()
-                .filter_map(|batch| batch[*column].as_deref())
-                .collect();
-            let _timer = metrics.encode_time.timer();
-            column::encode(layout, *column, &sources, &places)
-        };
-        let chunks: Vec<_> =
-            CORES.install(|| columns.par_iter().map(encode).collect::<Result<_>>())?;
-        let count = |chunk: &Chunk| metrics.cpu_pages.add(chunk.meta.pages.len());
-        Ok(chunks.into_iter().flatten().inspect(count).collect())
+        let places = ids.iter().map(place_of).collect();
+        (used, places)
     }
 }
+
+/// The batches that hold some rows, and for each row its batch among those and its place there.
+type Located = (Vec<usize>, Vec<(usize, usize)>);
 
 /// What the rows take once encoded, as one row group.
 pub fn stored_size(layout: &Layout, rows: &Rows) -> Result<u64> {
@@ -121,10 +151,13 @@ impl Engine for CpuEngine {
     type Window = Window;
 
     fn appetite(&self) -> Appetite {
+        let slices_at_once = CORES.current_num_threads() + 1;
         Appetite {
             device_memory: None,
             slice_weight: self.slice_weight,
-            slices_at_once: CORES.current_num_threads() + 1,
+            slices_at_once,
+            // A larger window would only be further from the caches, and overlap less with the input.
+            slices_per_window: slices_at_once.min(SLICES_PER_WINDOW),
         }
     }
 
@@ -222,14 +255,13 @@ impl Engine for CpuEngine {
         parts: &[Part],
     ) -> Result<Vec<Vec<RowGroup>>> {
         let columns: Vec<_> = (0..layout.columns.len()).collect();
-        let encode = |part: &Part| {
-            let ids = &window.order[part.rows.start as usize..part.rows.end as usize];
-            let chunks = window.rows.encode(layout, &columns, ids, &self.metrics)?;
-            Ok(vec![RowGroup {
-                rows: ids.len() as u64,
-                chunks,
-            }])
+        let ids_of = |part: &Part| &window.order[part.rows.start as usize..part.rows.end as usize];
+        let ids: Vec<_> = parts.iter().map(ids_of).collect();
+        let encoded = window.rows.encode(layout, &columns, &ids, &self.metrics)?;
+        let group = |(chunks, ids): (_, &[u32])| {
+            let rows = ids.len() as u64;
+            vec![RowGroup { rows, chunks }]
         };
-        CORES.install(|| parts.par_iter().map(encode).collect())
+        Ok(encoded.into_iter().zip(ids).map(group).collect())
     }
 }

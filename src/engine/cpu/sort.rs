@@ -13,17 +13,13 @@ const START: usize = 11;
 impl HostRows {
     /// Row ids in stable order of key id, then sort key. `sort_keys` has an array for each batch.
     pub fn sort(&self, key_ids: &[u32], sort_keys: Option<&[&BinaryArray]>) -> Vec<u32> {
+        let Some(sort_keys) = sort_keys else {
+            return by_key(key_ids);
+        };
         let numbered = key_ids
             .par_iter()
             .enumerate()
             .map(|(row, key)| (*key, row as u32));
-        let Some(sort_keys) = sort_keys else {
-            let mut rows: Vec<u64> = numbered
-                .map(|(key, row)| u64::from(key) << 32 | u64::from(row))
-                .collect();
-            rows.par_sort_unstable();
-            return rows.into_par_iter().map(|entry| entry as u32).collect();
-        };
         let sort_key = |row| {
             let (batch, index) = self.find(row);
             sort_keys[batch].value(index)
@@ -51,4 +47,20 @@ impl HostRows {
         });
         rows.into_par_iter().map(|(_, row)| row).collect()
     }
+}
+
+/// A counting sort.
+fn by_key(key_ids: &[u32]) -> Vec<u32> {
+    let mut next = vec![0; key_ids.iter().max().map_or(0, |key| *key as usize + 1)];
+    key_ids.iter().for_each(|key| next[*key as usize] += 1);
+    let mut start = 0;
+    for count in &mut next {
+        start += std::mem::replace(count, start);
+    }
+    let mut rows = vec![0; key_ids.len()];
+    for (row, key) in key_ids.iter().enumerate() {
+        rows[next[*key as usize]] = row as u32;
+        next[*key as usize] += 1;
+    }
+    rows
 }

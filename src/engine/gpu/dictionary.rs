@@ -3,8 +3,8 @@
 use super::shred::Shredded;
 use crate::cuda::abi::*;
 use crate::cuda::{Arena, Buffer, Lane, Result};
-use crate::engine::dictionary::{Tally, estimate_distinct, is_wanted};
-use crate::format::{DictionaryUse, Layout, Leaf, ValueOrder};
+use crate::engine::dictionary::{Tally, all_bytes, estimate_distinct, is_wanted};
+use crate::format::{DictionaryUse, Layout, Leaf};
 
 #[derive(Clone, Copy)]
 pub struct Dictionary {
@@ -28,14 +28,7 @@ pub fn build(
     shredded: &Shredded,
 ) -> Result<Dictionaries> {
     if shredded.is_direct {
-        let widen = |byte: u8| {
-            if leaf.order == ValueOrder::Signed {
-                byte as i8 as i32
-            } else {
-                byte.into()
-            }
-        };
-        let all: Vec<_> = (0..=u8::MAX).map(widen).collect();
+        let all = all_bytes(leaf);
         let dictionary = Dictionary {
             values: lane.upload_to(&all, kept.alloc(all.len())?)?.bytes(),
             entries: all.len() as u32,

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use datafusion::common::Result;
 use parquet::basic::{Compression, Encoding, Type};
 use parquet::bloom_filter::Sbbf;
-use parquet::column::page::Page;
 use parquet::file::properties::{EnabledStatistics, WriterVersion};
 
 use super::bounds::{self, Extremes};
@@ -18,7 +17,7 @@ use super::streams::{Stream, encode_values, run_hybrid};
 use crate::cuda::abi::{PREFIX_BIT_WIDTH, PREFIX_LENGTH, PREFIX_NONE, Span};
 use crate::cuda::{self, Arena, Lane};
 use crate::engine::dictionary::index_bits;
-use crate::format::{Bounds, Chunk, DictionaryKind, Layout, Leaf, PageMeta};
+use crate::format::{Bounds, Chunk, DataPage, DictionaryKind, Layout, Leaf};
 
 /// What follows a page's header, still on the device and not yet compressed.
 pub struct Body {
@@ -57,13 +56,9 @@ pub struct Fetched {
     pub packed: Bytes,
 }
 
-struct DataPage {
+struct PagePlan {
     body: usize,
-    rows: u32,
-    entries: u32,
-    nulls: u32,
-    /// Repetition, then definition.
-    level_sizes: [u32; 2],
+    counts: DataPage,
     extremes: Option<Extremes>,
 }
 
@@ -76,7 +71,7 @@ struct ChunkPlan {
 
 /// A leaf whose bytes are in an `Output`.
 pub struct EncodedLeaf {
-    pages: Vec<DataPage>,
+    pages: Vec<PagePlan>,
     chunks: Vec<ChunkPlan>,
     dictionary_kind: DictionaryKind,
 }
@@ -170,16 +165,18 @@ pub fn encode(
             values.next().unwrap_or_default()
         };
         let level_spans = levels.into_iter().flatten();
-        data_pages.push(DataPage {
+        data_pages.push(PagePlan {
             body: if is_v2 {
                 add_body(level_spans.collect(), values)
             } else {
                 add_body(Vec::new(), level_spans.chain(values).collect())
             },
-            rows: page.rows,
-            entries: page.entries.len() as u32,
-            nulls: (page.entries.len() - page.values.len()) as u32,
-            level_sizes: levels.map(|span| span.map_or(0, |span| span.size as u32)),
+            counts: DataPage {
+                rows: page.rows,
+                entries: page.entries.len() as u32,
+                nulls: (page.entries.len() - page.values.len()) as u32,
+                level_sizes: levels.map(|span| span.map_or(0, |span| span.size as u32)),
+            },
             extremes: extremes.next().flatten(),
         });
     }
@@ -226,25 +223,14 @@ impl EncodedLeaf {
                 chunk.set_dictionary(self.dictionary_kind, bytes, size, entries)?;
                 encoding = Encoding::RLE_DICTIONARY;
             }
-            let mut chunk_bounds = Bounds::Empty;
-            for mut page in pages.by_ref().take(plan.pages.len()) {
-                let bounds = page.extremes.take().map_or(Bounds::Empty, |extremes| {
+            for page in pages.by_ref().take(plan.pages.len()) {
+                let bounds = page.extremes.map_or(Bounds::Empty, |extremes| {
                     extremes.into_bounds(leaf.order, &fetched.packed)
                 });
-                chunk_bounds.widen(leaf.order, &bounds);
-                let bounds =
-                    bounds.truncated(leaf.order, layout.properties.column_index_truncate_length());
-                let (bytes, size) = fetched.bodies[page.body].clone();
-                let meta = PageMeta {
-                    size: 0,
-                    rows: page.rows,
-                    nulls: page.nulls,
-                    bounds,
-                };
-                chunk.push_page(page.with(layout, leaf, encoding, bytes), size, meta)?;
+                let body = fetched.bodies[page.body].clone();
+                chunk.push_page((layout, leaf), page.counts, encoding, bounds, body)?;
             }
-            chunk.meta.bounds =
-                chunk_bounds.truncated(leaf.order, layout.properties.statistics_truncate_length());
+            chunk.truncate_bounds(layout, leaf);
             chunk.meta.bloom_filter =
                 plan.bloom_filter
                     .zip(leaf.bloom_filter.as_ref())
@@ -256,31 +242,5 @@ impl EncodedLeaf {
             Ok(chunk)
         };
         self.chunks.into_iter().map(chunk_of).collect()
-    }
-}
-
-impl DataPage {
-    fn with(&self, layout: &Layout, leaf: &Leaf, encoding: Encoding, buf: Bytes) -> Page {
-        match layout.properties.writer_version() {
-            WriterVersion::PARQUET_1_0 => Page::DataPage {
-                buf,
-                num_values: self.entries,
-                encoding,
-                def_level_encoding: Encoding::RLE,
-                rep_level_encoding: Encoding::RLE,
-                statistics: None,
-            },
-            WriterVersion::PARQUET_2_0 => Page::DataPageV2 {
-                buf,
-                num_values: self.entries,
-                encoding,
-                num_nulls: self.nulls,
-                num_rows: self.rows,
-                rep_levels_byte_len: self.level_sizes[0],
-                def_levels_byte_len: self.level_sizes[1],
-                is_compressed: leaf.compression != Compression::UNCOMPRESSED,
-                statistics: None,
-            },
-        }
     }
 }

@@ -143,6 +143,7 @@ impl GpuEngine {
                 device_memory: Some(for_windows / 8 * 7),
                 slice_weight,
                 slices_at_once: LANES,
+                slices_per_window: super::SLICES_PER_WINDOW,
             },
             metrics: Arc::clone(metrics),
         })

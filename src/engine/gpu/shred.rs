@@ -7,10 +7,9 @@ use super::order::{Window, cut_ranges};
 use crate::cuda::abi::*;
 use crate::cuda::{Arena, Buffer, Kernel, Lane, Result};
 use crate::engine::CutLimits;
-use crate::format::{DictionaryUse, Layout, Leaf};
+use crate::engine::dictionary::takes_all_bytes;
+use crate::format::{Layout, Leaf};
 
-/// The dictionary of all bytes costs a page of 1 KiB, so a chunk should be much larger.
-const LEAST_VALUES_FOR_DIRECT: usize = 4096;
 /// What each of the threads that share a slot should have to copy.
 const BYTES_PER_THREAD: u64 = 32;
 
@@ -112,7 +111,7 @@ pub fn shred(
             .data_page_row_count_limit()
             .try_into()
             .unwrap_or(u32::MAX),
-        weight: layout.properties.data_page_size_limit().min(1 << 30) as u64,
+        weight: layout.page_size() as u64,
     };
     let sums = CutRangesArgs {
         row_slots: depth.row_slots.ptr(),
@@ -125,11 +124,7 @@ pub fn shred(
     let total = cuts[cuts.len() - 1];
 
     let is_direct = path.is_eight_bit()
-        && leaf.descr.max_rep_level() > 0
-        && leaf.dictionary != DictionaryUse::Never
-        && leaf.bloom_filter.is_none()
-        && layout.properties.dictionary_page_size_limit() >= 256 * plain_size
-        && total.values as usize >= LEAST_VALUES_FOR_DIRECT * rows.parts.len();
+        && takes_all_bytes(layout, leaf, total.values as usize / rows.parts.len());
     let value_size = if is_direct { 1 } else { plain_size };
     let bytes_at = |cut: &Cut| {
         if is_direct {

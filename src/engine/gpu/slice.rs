@@ -5,7 +5,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::common::Result;
 use parquet::basic::Compression;
-use parquet::compression::{CodecOptions, create_codec};
 use rayon::prelude::*;
 
 use super::columns::Columns;
@@ -17,7 +16,7 @@ use super::shred::Selected;
 use crate::cuda::abi::{SelectRowsArgs, Selection};
 use crate::cuda::{self, Arena, Lane, PinnedPool};
 use crate::engine::{CORES, Part};
-use crate::format::{Chunk, Layout, RowGroup};
+use crate::format::{self, Chunk, Layout, RowGroup};
 use crate::metrics::Metrics;
 
 /// Past this many, making their headers is worth other threads.
@@ -197,20 +196,17 @@ impl Slice<'_> {
             .iter()
             .map(|group| ids.split_off(..group.rows as usize).unwrap_or_default())
             .collect();
-        let encode = |(group, ids): (&mut RowGroup, &[u32])| {
+        let host = &self.window.host;
+        let encoded = host.encode(self.layout, &columns, &ids, self.metrics)?;
+        for (group, chunks) in groups.iter_mut().zip(encoded) {
             let leaves = columns
                 .iter()
                 .flat_map(|column| self.layout.columns[*column].clone());
-            let chunks = self
-                .window
-                .host
-                .encode(self.layout, &columns, ids, self.metrics)?;
             leaves
                 .zip(chunks)
                 .for_each(|(index, chunk)| group.chunks[index] = chunk);
-            Ok(())
-        };
-        CORES.install(|| groups.par_iter_mut().zip(ids).try_for_each(encode))
+        }
+        Ok(())
     }
 }
 
@@ -223,9 +219,5 @@ fn compress_on_host(body: &Body, bytes: Bytes) -> Result<Bytes> {
         return Ok(bytes);
     }
     let (front, rest) = bytes.split_at(body.front_size());
-    let mut stored = front.to_vec();
-    if let Some(mut codec) = create_codec(body.compression, &CodecOptions::default())? {
-        codec.compress(rest, &mut stored)?;
-    }
-    Ok(stored.into())
+    format::compress(body.compression, front, rest)
 }

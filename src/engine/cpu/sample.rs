@@ -1,0 +1,53 @@
+//! Decides on a dictionary from a sample of a chunk's first values.
+
+use crate::cuda::abi::{SAMPLE_SIZE, Sample};
+use crate::engine::dictionary::{self, Tally};
+use crate::format::{Layout, Leaf};
+
+/// The places to look at among `count` values.
+pub fn draws(count: usize) -> impl Iterator<Item = usize> {
+    let count = count as u64;
+    let draw = move |n: u64| {
+        let mixed = (n ^ n << 17).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        if count <= SAMPLE_SIZE.into() {
+            n
+        } else {
+            ((mixed ^ mixed >> 29).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 32) % count
+        }
+    };
+    (0..count.min(SAMPLE_SIZE.into())).map(move |n| draw(n) as usize)
+}
+
+/// The values that were drawn.
+pub struct Drawn {
+    pub hashes: Vec<u64>,
+    /// Their mean PLAIN size.
+    pub value_size: u64,
+    /// The values that they were drawn from, without NULLs.
+    pub among: usize,
+    /// The chunk has this many times as many.
+    pub scale: f64,
+}
+
+impl Drawn {
+    pub fn wants_dictionary(mut self, layout: &Layout, leaf: &Leaf) -> bool {
+        self.hashes.sort_unstable();
+        let mut sample = Sample::default();
+        for run in self.hashes.chunk_by(u64::eq) {
+            sample.distinct += 1;
+            sample.seen_once += u32::from(run.len() == 1);
+            sample.seen_twice += u32::from(run.len() == 2);
+        }
+        let tally = |count: f64| Tally {
+            count: count as u64,
+            plain_size: count as u64 * self.value_size,
+        };
+        let present = self.among as f64;
+        let mut distinct = dictionary::estimate_distinct(tally(present), sample);
+        if distinct.count as f64 > present / 2.0 {
+            // Most values are still new, so more rows will bring more of them.
+            distinct = tally(distinct.count as f64 * self.scale);
+        }
+        dictionary::is_wanted(layout, leaf, tally(present * self.scale), distinct)
+    }
+}
