@@ -132,10 +132,12 @@ impl GpuWriteExec {
         let is_settled = self.coordinator.is_some()
             || self.input.is::<GpuScanExec>()
             || !reads_parquet(&self.input);
-        if is_settled || spec.options.engine == Engine::Cpu || spec.reason_against_gpu().is_some() {
+        if is_settled || spec.options.engine == Engine::Cpu {
             return self;
         }
         match GpuScanExec::new(&self.input, spec) {
+            // Asked last, since starting the driver takes longer than a small write.
+            Ok(_) if spec.reason_against_gpu().is_some() => self,
             Ok(scan) => Self {
                 input: Arc::new(scan),
                 ..self
@@ -212,6 +214,7 @@ impl DisplayAs for GpuWriteExec {
         details.extend(
             self.stock_scan
                 .iter()
+                .filter(|_| self.sink.spec.reason_against_gpu().is_none())
                 .map(|reason| ("scan", format!("stock ({reason})"))),
         );
         if format != DisplayFormatType::TreeRender {

@@ -50,7 +50,7 @@ std::map<std::string, long long> settings = {
     {"memory", 16ll << 30},    {"allocated", 0},         {"peak_allocated", 0},
     {"launches", 0},           {"allocations_left", -1}, {"launches_left", -1},
     {"failure", SUCCESS},      {"event_waits", 0},       {"uploaded", 0},
-    {"fetched", 0},
+    {"fetched", 0},            {"starts", 0},
 };
 // Once set, every call returns it, as after a real fault.
 long long& sticky = settings["failure"];
@@ -127,7 +127,12 @@ long long emulator_get(const char* name) {
   return settings.at(name);
 }
 
-Status cuInit(unsigned) { return SUCCESS; }
+Status cuInit(unsigned) {
+  std::lock_guard<std::mutex> lock(mutex);
+  settings["starts"]++;
+  return SUCCESS;
+}
+
 Status cuDriverGetVersion(int* out) { return answer(out, emulator_get("driver_version")); }
 Status cuDeviceGetCount(int* out) { return answer(out, emulator_get("devices")); }
 Status cuDeviceGet(int* out, int ordinal) { return answer(out, ordinal); }

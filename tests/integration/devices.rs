@@ -218,11 +218,17 @@ async fn a_device_lost_in_mid_write() {
 }
 
 #[tokio::test]
-async fn a_small_input_never_touches_the_device() {
+async fn a_small_input_never_starts_the_driver() {
     if is_own_emulator() {
         let written = Session::new("auto").stream_of(&input()).copy("").await;
         assert!(written.metric("cpu_pages") > 0);
-        assert_eq!((get("launches"), get("peak_allocated")), (0, 0));
+
+        let session = Session::new("auto");
+        save(&session.path("a.parquet"), &input()[0], Default::default());
+        let create = "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '$DIR/a.parquet'";
+        session.query(create).await;
+        assert!(session.copy("").await.metric("cpu_pages") > 0);
+        assert_eq!(get("starts"), 0);
     }
 }
 
