@@ -97,9 +97,10 @@ pub struct ExecutorArgs {
 }
 
 fn log_warnings() {
-    env_logger::init_from_env(
-        env_logger::Env::new().default_filter_or("error,datafusion_gpu_sink=warn"),
-    );
+    // The shuffle reader logs an error whenever a LIMIT has had enough. Real ones fail their task.
+    let filter =
+        "error,datafusion_gpu_sink=warn,ballista_core::execution_plans::shuffle_reader=off";
+    env_logger::init_from_env(env_logger::Env::new().default_filter_or(filter));
 }
 
 pub async fn scheduler(args: SchedulerArgs) -> Outcome<()> {
