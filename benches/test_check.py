@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from harness.check import check_output, expected_digest
+from harness.hashing import hash_rows
 from harness.system import BenchError
 from harness.workloads import Lineitem, Workload
 
@@ -58,6 +59,14 @@ class Check(unittest.TestCase):
         for rows, message in damages:
             with self.subTest(rows=rows), self.assertRaisesRegex(BenchError, message):
                 check({"k=a b/0": rows, "k=y/0": [THIRD]})
+
+    def test_a_list_of_fixed_size_hashes_as_a_plain_one(self) -> None:
+        vectors = [[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]]
+        plain, fixed = (
+            hash_rows(pa.record_batch({"v": pa.array(vectors, kind)}).slice(1)).tolist()
+            for kind in (pa.list_(pa.float32()), pa.list_(pa.float32(), 2))
+        )
+        self.assertEqual(plain, fixed)
 
     def test_a_missing_key_is_named(self) -> None:
         with self.assertRaisesRegex(BenchError, "k=y has 0 rows"):

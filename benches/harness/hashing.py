@@ -38,6 +38,8 @@ def _hash_column(column: pa.Array) -> Hashes:
         text = column.cast(pa.large_string())
         offsets = _words(text, np.int64, extra=1)
         return _hash_runs(np.frombuffer(text.buffers()[2], dtype=np.uint8), offsets)
+    if pa.types.is_fixed_size_list(kind):
+        return _hash_column(column.cast(pa.list_(kind.value_type)))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return _hash_runs(_bits(column.values), column.offsets.to_numpy())
     if pa.types.is_decimal(kind):
