@@ -1,5 +1,7 @@
 //! Decides on a dictionary from a sample of a chunk's first values.
 
+use hashbrown::HashMap;
+
 use crate::cuda::abi::{SAMPLE_SIZE, Sample};
 use crate::engine::dictionary::{self, Tally};
 use crate::format::{Layout, Leaf};
@@ -30,14 +32,20 @@ pub struct Drawn {
 }
 
 impl Drawn {
-    pub fn wants_dictionary(mut self, layout: &Layout, leaf: &Leaf) -> bool {
-        self.hashes.sort_unstable();
-        let mut sample = Sample::default();
-        for run in self.hashes.chunk_by(u64::eq) {
-            sample.distinct += 1;
-            sample.seen_once += u32::from(run.len() == 1);
-            sample.seen_twice += u32::from(run.len() == 2);
+    pub fn wants_dictionary(self, layout: &Layout, leaf: &Leaf) -> bool {
+        let mut counts = HashMap::<u64, u32>::with_capacity(2 * self.hashes.len());
+        // How many values have been seen at least once, twice and three times.
+        let mut seen = [0; 4];
+        for hash in &self.hashes {
+            let count = counts.entry(*hash).or_default();
+            seen[(*count as usize).min(3)] += 1;
+            *count += 1;
         }
+        let sample = Sample {
+            distinct: seen[0],
+            seen_once: seen[0] - seen[1],
+            seen_twice: seen[1] - seen[2],
+        };
         let tally = |count: f64| Tally {
             count: count as u64,
             plain_size: count as u64 * self.value_size,
