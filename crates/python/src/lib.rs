@@ -10,6 +10,10 @@ mod source;
 mod tensor;
 mod writer;
 
+// glibc's hands each page's buffer back to the system, and faults it in again for the next.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[pyo3::pymodule]
 mod _native {
     use pyo3::prelude::*;

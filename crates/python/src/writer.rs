@@ -165,8 +165,8 @@ fn key_value<'py>(py: Python<'py>, value: &ScalarValue) -> PyResult<Bound<'py, P
     match value {
         _ if value.is_null() => Ok(py.None().into_bound(py)),
         ScalarValue::Boolean(flag) => flag.into_bound_py_any(py),
-        _ if data_type.is_integer() => py.import("builtins")?.call_method1("int", (text,)),
-        _ if data_type.is_floating() => py.import("builtins")?.call_method1("float", (text,)),
+        _ if data_type.is_integer() => text.parse::<i128>()?.into_bound_py_any(py),
+        _ if data_type.is_floating() => text.parse::<f64>()?.into_bound_py_any(py),
         _ if data_type.is_temporal() => py
             .import("datetime")?
             .getattr("date")?
