@@ -68,12 +68,14 @@ def expected_digest(workload: Workload, files: list[Path], passes: int) -> Diges
     """The digest of `passes` copies of the input. That of one is kept beside the input."""
     # A digest saved by another version of the hash would fail every output.
     version = zlib.crc32(Path(hashing.__file__).read_bytes())
-    saved = files[0].with_name(f"{'-'.join(workload.keys)}.sums-{version:08x}.json")
+    # In a directory, since DataFusion takes every file beside the input for more of it.
+    saved = files[0].with_name("digests") / f"{'-'.join(workload.keys)}-{version:08x}.json"
     if not saved.exists():
         digest: Digest = {}
         for part in _pool().map(partial(_digest_input, workload.keys), _pieces(files)):
             for key, (rows, checksum) in part.items():
                 _add(digest, key, rows, checksum)
+        saved.parent.mkdir(exist_ok=True)
         saved.write_text(json.dumps(digest))
     return {
         key: (rows * passes, checksum * passes % 2**64)
