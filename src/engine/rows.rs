@@ -39,9 +39,15 @@ impl Rows {
         let sizes: Vec<_> = columns.iter().map(|column| Sizes::of(column)).collect();
         // A slice reports all of its parent's memory, so its own size sets a ceiling.
         let size_of = |(column, sizes): (&ArrayRef, &Sizes)| {
-            column
-                .get_buffer_memory_size()
-                .min(2 * sizes.sum(0..count) as usize + 16 * count)
+            let whole = column.get_buffer_memory_size();
+            match column
+                .data_type()
+                .primitive_width()
+                .map(|width| width * count)
+            {
+                Some(own) if whole > 2 * own => own + count / 8,
+                _ => whole.min(2 * sizes.sum(0..count) as usize + 16 * count),
+            }
         };
         let column_sizes = columns.iter().zip(&sizes).map(size_of).collect();
         let weights = Sizes::together(sizes.into_iter(), count).saturated(count);
@@ -336,5 +342,20 @@ fn held_type(data_type: &DataType, keep_dictionaries: bool) -> DataType {
         },
         RunEndEncoded(_, values) => held_type(values.data_type(), keep_dictionaries),
         other => other.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::arrow::array::Int32Array;
+
+    use super::*;
+
+    #[test]
+    fn columns_that_share_a_buffer_are_charged_about_its_size() {
+        let whole = Int32Array::from_iter_values(0..8000);
+        let columns = (0..10).map(|n| Arc::new(whole.slice(n * 800, 800)) as ArrayRef);
+        let rows = Rows::new(columns.collect(), false, vec![0; 800]);
+        assert_eq!(rows.column_sizes, [3300; 10]);
     }
 }
