@@ -20,33 +20,37 @@ from harness.system import CORES, BenchError
 from harness.workloads import WORKLOADS
 
 WORKLOAD = WORKLOADS["emb-files"]
-WRITERS = {
-    "ours": {"gpu.engine": "auto", "gpu.shuffle": ""},
-    "ours, no shuffle": {"gpu.engine": "auto", "gpu.shuffle": "off"},
-    "stock Ballista": {"gpu.engine": "datafusion"},
-}
+
+
+def writers_of(engine: str) -> dict[str, dict[str, str]]:
+    return {
+        "ours": {"gpu.engine": engine, "gpu.shuffle": ""},
+        "ours, no shuffle": {"gpu.engine": engine, "gpu.shuffle": "off"},
+        "stock Ballista": {"gpu.engine": "datafusion"},
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, required=True, help="datafusion-gpu-ballista")
+    parser.add_argument("--engine", choices=["auto", "gpu", "cpu"], default="auto")
     parser.add_argument("--executors", type=count, default=2)
     parser.add_argument("--repeat", type=count, default=2)
     add_input_arguments(parser, scale=0.05)
     arguments = parser.parse_args()
     files = datasets.prepare(WORKLOAD, arguments.scale, arguments.dir)
-    job = Job.of(WORKLOAD, [], "")
+    job, writers = Job.of(WORKLOAD, [], ""), writers_of(arguments.engine)
 
     with tempfile.TemporaryDirectory(prefix="cluster-", dir=arguments.dir) as scratch:
         runs = [
             (name, Path(scratch, f"{n}-{name}"))
             for n in range(arguments.repeat)
-            for name in WRITERS
+            for name in writers
         ]
         source = engines.directory_url(files[0].parent)
         statements = [f"CREATE EXTERNAL TABLE input STORED AS PARQUET LOCATION {source}"]
         for name, output in runs:
-            statements += [f"SET {key} = '{value}'" for key, value in WRITERS[name].items()]
+            statements += [f"SET {key} = '{value}'" for key, value in writers[name].items()]
             statements.append(engines.copy_statement(job, engines.directory_url(output)))
         flags = [f"--executors={arguments.executors}", f"--work-dir={scratch}", "--format=csv"]
         command = [arguments.program, "local", *flags, "-c", *statements]

@@ -147,7 +147,7 @@ async fn run(ctx: &SessionContext, work: &Work) -> Result<Vec<MetricsSet>> {
 async fn execute(ctx: &SessionContext, statement: &str) -> Result<MetricsSet> {
     let plan = sql(ctx, statement).await?.create_physical_plan().await?;
     collect(Arc::clone(&plan), ctx.task_ctx()).await?;
-    Ok(write_metrics(plan.as_ref()).unwrap_or_default())
+    Ok(our_metrics(plan.as_ref()))
 }
 
 async fn append(ctx: &SessionContext, target: &str, options: DatasetOptions) -> Result<MetricsSet> {
@@ -237,13 +237,16 @@ impl PartitionStream for IpcStream {
     }
 }
 
-/// Stock DataFusion has none.
-fn write_metrics(plan: &dyn ExecutionPlan) -> Option<MetricsSet> {
-    if plan.name() == "GpuWriteExec" {
-        return plan.metrics();
+/// Those of the write and of its scan. Stock DataFusion has none.
+fn our_metrics(plan: &dyn ExecutionPlan) -> MetricsSet {
+    let own = plan.metrics().filter(|_| plan.name().starts_with("Gpu"));
+    let mut all = own.unwrap_or_default();
+    for child in plan.children() {
+        for metric in our_metrics(child.as_ref()).iter() {
+            all.push(Arc::clone(metric));
+        }
     }
-    let mut children = plan.children().into_iter();
-    children.find_map(|child| write_metrics(child.as_ref()))
+    all
 }
 
 /// Times are in seconds.
