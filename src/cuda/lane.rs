@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use bytes::Bytes;
 
 use super::abi::{CopyWordsArgs, SCAN_TILE, ScanTilesArgs, SumTilesArgs};
 use super::{Arena, Buffer, DevicePool, Fence, Kernel, Pinned, PinnedPool, Result, Stream};
@@ -112,6 +113,14 @@ impl Lane {
             self.stream.upload(piece, to.slice(range))?;
         }
         Ok(())
+    }
+
+    /// Fills `to` from `parts` that a `Shelf` keeps, which each come with their place in it.
+    pub fn upload_shelved(&mut self, parts: &[(usize, &Bytes)], to: Buffer<u8>) -> Result<()> {
+        parts.iter().try_for_each(|(at, part)| {
+            self.stream
+                .upload_shelved(part, to.slice(*at..at + part.len()))
+        })
     }
 
     /// Waits for queued work and reads a table, which must start on a multiple of four bytes.

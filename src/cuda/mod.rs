@@ -10,6 +10,7 @@ mod foreign;
 mod lane;
 mod memory;
 mod pinned;
+mod shelf;
 mod stream;
 
 pub use device::{Device, DeviceInfo, find_devices};
@@ -19,6 +20,7 @@ pub use foreign::{Allocation, Fence, ForeignMemory};
 pub use lane::Lane;
 pub use memory::{Arena, Buffer, DevicePool};
 pub use pinned::{Pinned, PinnedPool};
+pub use shelf::Shelf;
 pub use stream::Stream;
 
 /// The arguments of a kernel, which also name it.

@@ -3,6 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use cudarc::driver::sys;
 
 use super::{Buffer, Device, Fence, Kernel, Pinned, Result};
@@ -16,6 +17,7 @@ pub struct Stream {
     is_recorded: bool,
     /// Sources of queued uploads, kept out of reach until the next wait.
     uploading: Vec<Pinned>,
+    shared: Vec<Bytes>,
 }
 
 // SAFETY: streams and events may be used from any thread.
@@ -29,6 +31,7 @@ impl Stream {
             event: null_mut(),
             is_recorded: true,
             uploading: Vec::new(),
+            shared: Vec::new(),
         };
         let non_blocking = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         let sleeping = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
@@ -86,13 +89,27 @@ impl Stream {
     pub fn upload(&mut self, from: Pinned, to: Buffer<u8>) -> Result<()> {
         let source = from[..to.len()].as_ptr();
         self.uploading.push(from);
-        self.is_recorded = false;
         // SAFETY: the source is long enough, and `uploading` holds it until the copy is done.
-        self.device.call("cuMemcpyHtoDAsync", || unsafe {
-            sys::cuMemcpyHtoDAsync_v2(to.ptr(), source.cast(), to.len(), self.handle)
-        })?;
+        unsafe { self.copy_from(source, to) }?;
         // Recorded now, the event has long passed when the buffer is wanted again.
         self.record()
+    }
+
+    /// Queues a copy that fills `to`, from bytes that a `Shelf` keeps.
+    pub fn upload_shelved(&mut self, from: &Bytes, to: Buffer<u8>) -> Result<()> {
+        self.shared.push(from.clone());
+        // SAFETY: the source is long enough, and `shared` holds it until the copy is done.
+        unsafe { self.copy_from(from[..to.len()].as_ptr(), to) }
+    }
+
+    /// # Safety
+    /// `source` must have the bytes for `to` until the next wait is over.
+    unsafe fn copy_from(&mut self, source: *const u8, to: Buffer<u8>) -> Result<()> {
+        self.is_recorded = false;
+        // SAFETY: the caller's promise.
+        self.device.call("cuMemcpyHtoDAsync", || unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to.ptr(), source.cast(), to.len(), self.handle)
+        })
     }
 
     /// Copies `from` to the start of `to`, and waits for it.
@@ -131,6 +148,7 @@ impl Stream {
         self.device.call("cuEventSynchronize", || unsafe {
             sys::cuEventSynchronize(self.event)
         })?;
+        self.shared.clear();
         Ok(std::mem::take(&mut self.uploading))
     }
 }

@@ -27,13 +27,15 @@ pub fn block_size(unit: &Unit) -> usize {
 pub fn decode(lane: &mut Lane, unit: &Unit, block: Buffer<u8>) -> Result<Decoded> {
     let sizes = Plan::new(unit, Default::default());
     let passing = lane.alloc::<u8>(sizes.passing.size)?;
+    let shelved = lane.alloc::<u8>(sizes.shelved.size)?;
     let (lasting, results) = (
         block.slice(0..sizes.lasting.size),
         block.slice(sizes.lasting.size..sizes.block_size()),
     );
-    let plan = Plan::new(unit, [passing, lasting, results].map(Buffer::ptr));
+    let plan = Plan::new(unit, [passing, shelved, lasting, results].map(Buffer::ptr));
     lane.upload_bulk(&plan.passing.contents, passing)?;
     lane.upload_bulk(&plan.lasting.contents, lasting)?;
+    lane.upload_shelved(&plan.shelved.contents, shelved)?;
 
     let faults = lane.filled::<u32>(1, 0)?;
     let mut columns = Vec::new();

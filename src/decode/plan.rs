@@ -3,30 +3,44 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice};
+use bytes::Bytes;
 
 use crate::cuda::abi::*;
 use crate::pages::{ColumnPages, Page, Shape, Unit, Values};
 
 const ALIGNMENT: usize = 16;
 
-#[derive(Default)]
-pub struct Region<'a> {
+pub struct Region<'a, Content: ?Sized = [u8]> {
     start: u64,
     pub size: usize,
     /// What to upload, each with its place in the region.
-    pub contents: Vec<(usize, &'a [u8])>,
+    pub contents: Vec<(usize, &'a Content)>,
 }
 
-impl<'a> Region<'a> {
+impl<'a, Content: AsRef<[u8]> + ?Sized> Region<'a, Content> {
+    fn at(start: u64) -> Self {
+        Self {
+            start,
+            size: 0,
+            contents: Vec::new(),
+        }
+    }
+
+    fn add_bytes(&mut self, content: &'a Content) -> u64 {
+        self.contents.push((self.size, content));
+        self.reserve(content.as_ref().len())
+    }
+
     fn reserve(&mut self, size: usize) -> u64 {
         let at = self.start + self.size as u64;
         self.size += size.next_multiple_of(ALIGNMENT);
         at
     }
+}
 
+impl<'a> Region<'a> {
     fn add<T: Pod>(&mut self, items: &'a [T]) -> u64 {
-        self.contents.push((self.size, cast_slice(items)));
-        self.reserve(size_of_val(items))
+        self.add_bytes(cast_slice(items))
     }
 
     fn add_runs(&mut self, table: &'a [Run]) -> Runs {
@@ -40,6 +54,8 @@ impl<'a> Region<'a> {
 pub struct Plan<'a> {
     /// Pages and tables that only the decoding needs.
     pub passing: Region<'a>,
+    /// Such pages that are in pinned memory already.
+    pub shelved: Region<'a, Bytes>,
     /// Pages that decoded strings point into.
     pub lasting: Region<'a>,
     results: Region<'a>,
@@ -60,16 +76,14 @@ pub struct ColumnPlan {
 }
 
 impl<'a> Plan<'a> {
-    /// `starts` are those of the three regions. Their sizes do not depend on them.
-    pub fn new(unit: &'a Unit, starts: [u64; 3]) -> Self {
-        let [passing, lasting, results] = starts.map(|start| Region {
-            start,
-            ..Default::default()
-        });
+    /// `starts` are those of the four regions. Their sizes do not depend on them.
+    pub fn new(unit: &'a Unit, starts: [u64; 4]) -> Self {
+        let [passing, shelved, lasting, results] = starts;
         let mut plan = Self {
-            passing,
-            lasting,
-            results,
+            passing: Region::at(passing),
+            shelved: Region::at(shelved),
+            lasting: Region::at(lasting),
+            results: Region::at(results),
             columns: Vec::new(),
         };
         for column in &unit.columns {
@@ -116,6 +130,7 @@ impl<'a> Plan<'a> {
     ) -> EncodedPage {
         let data = match page.values {
             Values::Strings { .. } => self.lasting.add(&page.data),
+            _ if page.is_shelved => self.shelved.add_bytes(&page.data),
             _ => self.passing.add(&page.data),
         };
         let plain = EncodedPage {

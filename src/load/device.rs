@@ -31,6 +31,7 @@ pub struct DeviceTarget {
     idle: Mutex<Vec<Lane>>,
     pool: Arc<DevicePool>,
     pinned: Arc<PinnedPool>,
+    pub for_shelves: Arc<PinnedPool>,
     tensor: Buffer<u8>,
     dtype: DType,
     fence: Option<Fence>,
@@ -46,6 +47,7 @@ impl DeviceTarget {
         Self {
             idle: Mutex::default(),
             pinned: PinnedPool::new(&device, |_| {}),
+            for_shelves: PinnedPool::new(&device, |_| {}),
             pool: DevicePool::new(device, SCRATCH_LIMIT),
             tensor,
             dtype,

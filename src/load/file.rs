@@ -19,7 +19,7 @@ use parquet::file::metadata::{
 };
 
 use super::workers::Context;
-use crate::pages::without_panic;
+use crate::pages::{local, without_panic};
 
 /// Most footers are in the last bytes of this size, and so take one request.
 const FOOTER_GUESS: u64 = 16 << 10;
@@ -29,6 +29,7 @@ const FOOTER_GUESS: u64 = 16 << 10;
 pub struct Store {
     pub objects: Arc<dyn ObjectStore>,
     pub prefix: String,
+    pub is_local: bool,
 }
 
 #[derive(Debug)]
@@ -62,6 +63,11 @@ impl File {
             }
             other => other.context(self.name()),
         }
+    }
+
+    pub async fn open_if_local(&self) -> Option<Arc<std::fs::File>> {
+        let store = Some(&self.store).filter(|store| store.is_local)?;
+        local::open(&*store.objects, &self.location, self.size).await
     }
 
     pub async fn read(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {

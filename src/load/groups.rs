@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err, exec_err};
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
 use super::columns::{Column, Contents};
@@ -151,8 +151,10 @@ impl Part {
             contents,
             ..
         } = &*self.open;
+        let local = context.unless_stopped(file.open_if_local().map(Ok));
+        let local = context.runtime.block_on(local)?;
         let source = PageSource(Arc::clone(file), context.clone());
-        let bytes = FileBytes::new(Box::new(source), context.runtime.clone());
+        let bytes = FileBytes::new(Box::new(source), local, context.runtime.clone());
         let mut reader = GroupReader::open(
             &bytes,
             (footer, self.group),
@@ -160,6 +162,7 @@ impl Part {
             self.rows.clone(),
             UNIT_COST,
         )?;
+        reader.shelf = target.shelf();
         let (mut writer, mut row) = (target.writer()?, self.rows.start);
         while row < self.rows.end {
             context.check()?;

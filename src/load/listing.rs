@@ -109,9 +109,14 @@ impl Place {
                 )
             }
         };
+        let is_local = url == ObjectStoreUrl::local_filesystem();
         let objects = runtime.object_store(url)?;
         Ok(Self {
-            store: Arc::new(Store { objects, prefix }),
+            store: Arc::new(Store {
+                objects,
+                prefix,
+                is_local,
+            }),
             path: path.map_err(|error| invalid(&error))?,
         })
     }

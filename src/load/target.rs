@@ -9,7 +9,7 @@ use super::DType;
 use super::convert::convert;
 use super::device::{DeviceTarget, DeviceWriter, explain};
 use super::plan::Layout;
-use crate::cuda::{Buffer, Device, Fence, ForeignMemory};
+use crate::cuda::{Buffer, Device, Fence, ForeignMemory, Shelf};
 use crate::pages::Unit;
 
 /// Where the rows of a load were decoded. Those of binary files count for the host.
@@ -132,6 +132,13 @@ impl Target {
 
     pub fn stats(&self) -> LoadStats {
         *self.stats.lock()
+    }
+
+    pub fn shelf(&self) -> Option<Shelf> {
+        match &self.memory {
+            Memory::Host { .. } => None,
+            Memory::Device(device) => Some(Shelf::new(&device.for_shelves)),
+        }
     }
 
     /// For one job, which must keep to rows that no other has.

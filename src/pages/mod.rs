@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! shape    which columns can be decoded, and into what
+//! local    a file on this machine, read with no other thread in between
 //! source   a file's bytes, a bounded window of each column chunk at a time
 //! runs     tables that say where each number of RLE, bit-packed and DELTA data lies
 //! survey   a decompressed page, with those tables and its counts
@@ -12,6 +13,7 @@
 //! every bound is checked on the way. A decoder can then take each value on its own, and trust the
 //! tables. The encodings are those of <https://parquet.apache.org/docs/file-format/data-pages/encodings/>.
 
+pub mod local;
 mod reader;
 mod runs;
 mod shape;

@@ -15,10 +15,10 @@ use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::source::ChunkBytes;
 use super::{FileBytes, Page, Shape, Values, damaged, without_panic};
+use crate::cuda::Shelf;
 
 /// It keeps every count and offset of a unit within 32 bits.
 const LARGEST_UNIT: usize = 1 << 30;
-const SMALLEST_WINDOW: u64 = 256 << 10;
 
 /// The pages that hold some rows of a row group.
 pub struct Unit {
@@ -34,12 +34,13 @@ pub struct ColumnPages {
 }
 
 impl Unit {
-    /// The decompressed bytes that it keeps in memory.
+    /// The decompressed bytes that it keeps in memory which is not pinned.
     pub fn host_size(&self) -> usize {
         let pages = self
             .columns
             .iter()
             .flat_map(|column| column.dictionary.iter().chain(&column.pages));
+        let pages = pages.filter(|page| !page.is_shelved);
         pages.map(|page| page.data.len()).sum()
     }
 }
@@ -55,6 +56,8 @@ pub struct GroupReader {
     chunks: Vec<Chunk>,
     end: u64,
     unit_cost: usize,
+    /// For pages that go to a device.
+    pub shelf: Option<Shelf>,
 }
 
 impl GroupReader {
@@ -87,7 +90,7 @@ impl GroupReader {
                 let (start, size) = columns[*leaf].byte_range();
                 let window = (unit_cost as f64 / 2.0 * size as f64 / total) as u64;
                 let stretches = stretches(start..start + size, locations, &rows);
-                let source = ChunkBytes::new(file, stretches, window.max(SMALLEST_WINDOW));
+                let source = ChunkBytes::new(file, stretches, window);
                 sources.push(source.clone());
                 chunks.push(Chunk {
                     reader: SerializedPageReader::new(
@@ -113,6 +116,7 @@ impl GroupReader {
                 chunks,
                 end: rows.end,
                 unit_cost,
+                shelf: None,
             })
         })
     }
@@ -137,7 +141,7 @@ impl GroupReader {
                     columns,
                 });
             }
-            fresh += without_panic(|| slowest.advance(row))?;
+            fresh += without_panic(|| slowest.advance(row, &mut self.shelf))?;
             if carried + fresh > LARGEST_UNIT {
                 return damaged("the pages of one row are too large");
             }
@@ -183,16 +187,16 @@ struct Chunk {
 
 impl Chunk {
     /// Takes the next page, and holds it unless it ends before `row`. Returns the cost added.
-    fn advance(&mut self, row: u64) -> Result<usize> {
+    fn advance(&mut self, row: u64, shelf: &mut Option<Shelf>) -> Result<usize> {
         let page = match self.ahead.take() {
             Some(page) => Some(page),
-            None => self.read(row)?,
+            None => self.read(row, shelf)?,
         };
         let Some(page) = page else {
             return damaged("a column has fewer rows than its row group");
         };
         if self.may_split_rows {
-            self.ahead = self.read(row)?;
+            self.ahead = self.read(row, shelf)?;
         }
         let goes_on = self.ahead.as_ref().is_some_and(|next| next.continues_row);
         self.complete = page.rows.end - u64::from(goes_on);
@@ -205,7 +209,7 @@ impl Chunk {
     }
 
     /// The next data page, past any that are known to end before `row`.
-    fn read(&mut self, row: u64) -> Result<Option<Page>> {
+    fn read(&mut self, row: u64, shelf: &mut Option<Shelf>) -> Result<Option<Page>> {
         let shape = Arc::clone(&self.held.shape);
         while let Some(next) = self.reader.peek_next_page()? {
             let rows = next
@@ -220,7 +224,7 @@ impl Chunk {
             let Some(raw) = self.reader.get_next_page()? else {
                 break;
             };
-            let page = Page::survey(&raw, &shape, self.begun)?;
+            let mut page = Page::survey(&raw, &shape, self.begun)?;
             if raw.is_dictionary_page() {
                 if self.begun > 0 || self.held.dictionary.replace(Arc::new(page)).is_some() {
                     return damaged("a dictionary is not the first page of its column chunk");
@@ -239,6 +243,9 @@ impl Chunk {
             }
             self.begun = page.rows.end;
             if page.entries > 0 {
+                if let Some(shelf) = shelf {
+                    page.shelve(shelf);
+                }
                 return Ok(Some(page));
             }
         }

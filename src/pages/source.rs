@@ -1,5 +1,6 @@
 //! A file's bytes, as parquet's page reader asks for them. Every read blocks.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,25 +12,46 @@ use parquet::errors::Result;
 use parquet::file::reader::{ChunkReader, Length};
 use tokio::runtime::Handle;
 
-use super::damaged;
+use super::{damaged, local};
+
+const SMALLEST_WINDOW: u64 = 256 << 10;
+/// What is read beyond a page, for the next one's header. A local file has no other window, so
+/// that a page is still in the core's cache when it is decompressed.
+const LOOKAHEAD: u64 = 16 << 10;
 
 pub struct FileBytes {
+    /// The same bytes as `reader` has, with no other thread in between.
+    local: Option<Arc<File>>,
     reader: Mutex<Box<dyn AsyncFileReader>>,
     runtime: Handle,
 }
 
 impl FileBytes {
-    pub fn new(reader: Box<dyn AsyncFileReader>, runtime: Handle) -> Arc<Self> {
-        let reader = Mutex::new(reader);
-        Arc::new(Self { reader, runtime })
+    pub fn new(
+        reader: Box<dyn AsyncFileReader>,
+        local: Option<Arc<File>>,
+        runtime: Handle,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            local,
+            reader: Mutex::new(reader),
+            runtime,
+        })
     }
 
     /// One call, which a store can make few requests of.
     pub fn fetch(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let mut reader = self.reader.lock();
-        let fetched = self
-            .runtime
-            .block_on(reader.get_byte_ranges(ranges.to_vec()))?;
+        let fetched = match &self.local {
+            Some(file) => {
+                let read = |range| local::read(file, range);
+                ranges.iter().map(read).collect::<io::Result<_>>()?
+            }
+            None => {
+                let mut reader = self.reader.lock();
+                self.runtime
+                    .block_on(reader.get_byte_ranges(ranges.to_vec()))?
+            }
+        };
         let sizes = ranges.iter().map(|range| range.end - range.start);
         if !sizes.eq(fetched.iter().map(|bytes| bytes.len() as u64)) {
             return damaged("the file ends before its pages do");
@@ -50,6 +72,10 @@ pub struct ChunkBytes {
 
 impl ChunkBytes {
     pub fn new(file: &Arc<FileBytes>, stretches: Vec<Range<u64>>, window_size: u64) -> Self {
+        let window_size = match file.local {
+            Some(_) => 0,
+            None => window_size.max(SMALLEST_WINDOW),
+        };
         let (file, stretches) = (Arc::clone(file), stretches.into());
         Self {
             file,
@@ -76,7 +102,10 @@ impl ChunkBytes {
         let holds =
             |stretch: &&Range<u64>| stretch.contains(&start) && least <= stretch.end - start;
         match self.stretches.iter().find(holds) {
-            Some(stretch) => Ok(start..stretch.end.min(start + least.max(self.window_size))),
+            Some(stretch) => {
+                let size = self.window_size.max(least + LOOKAHEAD);
+                Ok(start..stretch.end.min(start + size))
+            }
             None => damaged("a page lies outside its column chunk"),
         }
     }

@@ -10,6 +10,7 @@ use parquet::util::utf8::check_valid_utf8;
 
 use super::runs::{Cursor, Runs};
 use super::{Shape, damaged};
+use crate::cuda::Shelf;
 use crate::cuda::abi::Suffix;
 
 /// A few bytes can claim any number of values, so tables stop here.
@@ -42,6 +43,8 @@ pub enum Values {
 
 pub struct Page {
     pub data: Bytes,
+    /// Whether `data` is in pinned memory.
+    pub is_shelved: bool,
     /// The rows of the row group that begin here.
     pub rows: Range<u64>,
     /// Whether its first entries belong to the row before those.
@@ -107,6 +110,7 @@ impl Page {
             .is_some_and(|level| level > 0);
         Ok(Self {
             data: data.clone(),
+            is_shelved: false,
             rows: first_row..first_row + u64::from(by_repetition[0]),
             continues_row,
             entries,
@@ -118,6 +122,16 @@ impl Page {
             values_at,
             value_count,
         })
+    }
+
+    /// Moves the data to pinned memory, which costs least while it is still in the core's cache.
+    pub fn shelve(&mut self, shelf: &mut Shelf) {
+        // Strings stay on the device, in one block with the small pages around them.
+        if !matches!(self.values, Values::Strings { .. })
+            && let Some(kept) = shelf.keep(&self.data)
+        {
+            (self.data, self.is_shelved) = (kept, true);
+        }
     }
 
     /// About the memory that the page takes while it is decoded, the result included.
@@ -175,6 +189,22 @@ fn with_length<'a>(cursor: &mut Cursor<'a>) -> Result<Cursor<'a>> {
     cursor.section(size as usize)
 }
 
+/// Where each PLAIN string's length lies, and where the last one ends.
+fn string_starts(Cursor { data, mut at }: Cursor, count: u32) -> Result<Vec<u32>> {
+    let mut starts = Vec::with_capacity((count as usize).min(data.len() / 4) + 1);
+    while starts.len() < count as usize
+        && let Some(length) = data.get(at..).and_then(<[u8]>::first_chunk)
+    {
+        starts.push(at as u32);
+        at += 4 + u32::from_le_bytes(*length) as usize;
+    }
+    if starts.len() < count as usize || at > data.len() {
+        return damaged("a page ends in the middle of its data");
+    }
+    starts.push(at as u32);
+    Ok(starts)
+}
+
 fn lengths(cursor: &mut Cursor, count: u32) -> Result<Vec<u32>> {
     let deltas = Runs::deltas(cursor, count)?;
     let sums = deltas
@@ -200,16 +230,10 @@ impl Values {
                 let width = cursor.take(1)?[0].into();
                 Self::Indices(Runs::hybrid(cursor, width, count)?)
             }
-            (PLAIN, BYTE_ARRAY) => {
-                let mut starts = vec![at as u32];
-                for _ in 0..count {
-                    starts.push(with_length(&mut cursor)?.data.len() as u32);
-                }
-                Self::Strings {
-                    starts,
-                    header_size: 4,
-                }
-            }
+            (PLAIN, BYTE_ARRAY) => Self::Strings {
+                starts: string_starts(cursor, count)?,
+                header_size: 4,
+            },
             (PLAIN, _) => cursor.take(size).map(|_| Self::Plain { at })?,
             (BYTE_STREAM_SPLIT, _) if size > 0 && at + size == cursor.data.len() => {
                 Self::Split { at }

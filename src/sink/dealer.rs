@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::files::Sealed;
+use super::pace::Turn;
 use super::windows::Pipeline;
 use super::{Shared, off_runtime};
 use crate::engine::{CORES, Rows};
@@ -93,7 +94,7 @@ impl Dealer {
 
 #[async_trait]
 impl Pipeline for Dealer {
-    async fn push(&self, rows: Rows, is_among_many: bool) -> Result<()> {
+    async fn push(&self, rows: Rows, turn: Turn) -> Result<()> {
         let pieces = rows.split(DEALT_WEIGHT);
         for pieces in pieces.chunks(CORES.current_num_threads()) {
             let (deal, pieces) = (Arc::clone(&self.deal), pieces.to_vec());
@@ -121,7 +122,7 @@ impl Pipeline for Dealer {
                     .filter(|(_, rows)| rows.len() > 0);
                 let pushes = shares.map(|((worker, count), rows)| {
                     count.add(rows.len());
-                    worker.push(rows, is_among_many)
+                    worker.push(rows, turn.clone())
                 });
                 try_join_all(Vec::from_iter(pushes)).await?;
             }

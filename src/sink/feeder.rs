@@ -11,6 +11,7 @@ use futures::{Stream, StreamExt, TryStreamExt};
 
 use super::dealer::Dealer;
 use super::files::Sealed;
+use super::pace::{Pace, Turn};
 use super::sizing::Profile;
 use super::windows::{Pipeline, Windows};
 use super::{Input, Shared};
@@ -30,6 +31,7 @@ pub struct Feeder {
     first_rows: tokio::sync::Mutex<(Vec<Rows>, u64)>,
     pipeline: parking_lot::RwLock<Option<Arc<dyn Pipeline>>>,
     takes_pages: AtomicBool,
+    pace: Pace,
 }
 
 /// What is known of the input when the engine is chosen.
@@ -47,6 +49,7 @@ impl Feeder {
             first_rows: Default::default(),
             pipeline: Default::default(),
             takes_pages: AtomicBool::new(false),
+            pace: Pace::new(),
         }
     }
 
@@ -66,22 +69,24 @@ impl Feeder {
         batches: impl Stream<Item = Result<Input>> + Send,
         at_once: usize,
     ) -> Result<()> {
-        let take_in = |batch: Input| {
+        let take_in = |(batch, turn): (Input, Turn)| {
             let shared = Arc::clone(&self.shared);
+            let work = async move { Ok((shared.take_in(batch)?, turn)) };
             async move {
                 if at_once == 1 {
-                    return shared.take_in(batch);
+                    return work.await;
                 }
-                let task = SpawnedTask::spawn(async move { shared.take_in(batch) });
+                let task = SpawnedTask::spawn(work);
                 task.join_unwind()
                     .await
                     .map_err(|error| internal_datafusion_err!("{error}"))?
             }
         };
-        let rows = batches.map_ok(take_in).try_buffered(at_once).boxed();
+        let rows = self.pace.paced(batches).map_ok(take_in);
+        let rows = rows.try_buffered(at_once).boxed();
         self.shared
             .tasks
-            .unless_failed(rows.try_for_each(|rows| self.push(rows, at_once == 1)))
+            .unless_failed(rows.try_for_each(|(rows, turn)| self.push(rows, turn)))
             .await
     }
 
@@ -104,16 +109,17 @@ impl Feeder {
         self.pipeline().inspect(|pipeline| pipeline.close_window());
     }
 
-    async fn push(&self, rows: Rows, is_among_many: bool) -> Result<()> {
+    async fn push(&self, rows: Rows, turn: Turn) -> Result<()> {
+        self.pace.note_size(&turn, rows.column_sizes.iter().sum());
         if let Some(pipeline) = self.pipeline() {
-            return pipeline.push(rows, is_among_many).await;
+            return pipeline.push(rows, turn).await;
         }
         let mut first = self.first_rows.lock().await;
         if let Some(pipeline) = self.pipeline() {
             drop(first);
             // The next to get the lock was woken on this thread, and must not wait for our batch.
             tokio::task::yield_now().await;
-            return pipeline.push(rows, is_among_many).await;
+            return pipeline.push(rows, turn).await;
         }
         first.1 += rows.weight;
         first.0.push(rows);
@@ -188,7 +194,7 @@ impl Feeder {
         };
         let (pipeline, first_rows) = self.blocking(choose).await?;
         for rows in first_rows {
-            pipeline.push(rows, false).await?;
+            pipeline.push(rows, Turn::default()).await?;
         }
         *self.pipeline.write() = Some(pipeline.into());
         Ok(())

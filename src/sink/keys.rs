@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray};
+use datafusion::arrow::array::{ArrayRef, AsArray, MAX_INLINE_VIEW_LEN, UInt32Array};
+use datafusion::arrow::compute::take_arrays;
 use datafusion::arrow::datatypes::{DataType, Date32Type, Date64Type, Field};
 use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::arrow::temporal_conversions::{MILLISECONDS_IN_DAY, as_date};
@@ -17,6 +18,8 @@ use crate::engine::cast_exactly;
 const NULL_MARKER: &str = "__HIVE_DEFAULT_PARTITION__";
 /// What file systems allow in a name.
 const LONGEST_NAME: usize = 255;
+/// In place of the id of a key that is not known yet.
+const NEW: u32 = u32::MAX;
 
 fn value_type(data_type: &DataType) -> &DataType {
     match data_type {
@@ -63,6 +66,8 @@ pub struct KeyTable {
 #[derive(Default)]
 struct Known {
     by_bytes: HashMap<Box<[u8]>, u32>,
+    /// Keys of one column whose values fit in a number, which is much the faster to look up.
+    by_word: HashMap<u128, u32>,
     by_directory: HashMap<String, u32>,
     keys: Vec<Arc<Key>>,
 }
@@ -107,7 +112,6 @@ impl KeyTable {
 
     /// The key id of each of `rows` rows.
     pub fn assign(&self, columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
-        const NEW: u32 = u32::MAX;
         if self.columns.is_empty() {
             return Ok(vec![0; rows]);
         }
@@ -116,7 +120,53 @@ impl KeyTable {
             .zip(&self.columns)
             .map(|(column, (_, to))| cast_exactly(column, to).map(whole_days));
         let columns = columns.collect::<Result<Vec<_>>>()?;
-        let encoded = self.converter.convert_columns(&columns)?;
+        match &columns[..] {
+            [column] if column.null_count() == 0 => {
+                let data = column.to_data();
+                match column.data_type().primitive_width() {
+                    Some(1) => self.assign_words(&columns, &data.buffer::<u8>(0)[..rows]),
+                    Some(2) => self.assign_words(&columns, &data.buffer::<u16>(0)[..rows]),
+                    Some(4) => self.assign_words(&columns, &data.buffer::<u32>(0)[..rows]),
+                    Some(8) => self.assign_words(&columns, &data.buffer::<u64>(0)[..rows]),
+                    _ => match column.as_string_view_opt().map(|text| text.views()) {
+                        Some(views)
+                            if views.iter().all(|view| *view as u32 <= MAX_INLINE_VIEW_LEN) =>
+                        {
+                            self.assign_words(&columns, views)
+                        }
+                        _ => self.assign_bytes(&columns),
+                    },
+                }
+            }
+            _ => self.assign_bytes(&columns),
+        }
+    }
+
+    /// Rows with equal `words` have equal values in `columns`.
+    fn assign_words<T: Copy + Into<u128>>(
+        &self,
+        columns: &[ArrayRef],
+        words: &[T],
+    ) -> Result<Vec<u32>> {
+        let known = self.known.read();
+        let id_of = |word: &T| known.by_word.get(&(*word).into()).copied().unwrap_or(NEW);
+        let mut ids: Vec<_> = words.iter().map(id_of).collect();
+        drop(known);
+        if ids.contains(&NEW) {
+            let new = (0..).zip(&ids).filter(|(_, id)| **id == NEW);
+            let new = UInt32Array::from_iter_values(new.map(|(row, _)| row));
+            let found = self.assign_bytes(&take_arrays(columns, &new, None)?)?;
+            let mut known = self.known.write();
+            for (row, id) in new.values().iter().zip(found) {
+                ids[*row as usize] = id;
+                known.by_word.insert(words[*row as usize].into(), id);
+            }
+        }
+        Ok(ids)
+    }
+
+    fn assign_bytes(&self, columns: &[ArrayRef]) -> Result<Vec<u32>> {
+        let encoded = self.converter.convert_columns(columns)?;
 
         let known = self.known.read();
         let mut ids: Vec<_> = encoded
@@ -130,7 +180,7 @@ impl KeyTable {
                 let bytes = encoded.row(row).data();
                 *id = match known.by_bytes.get(bytes) {
                     Some(id) => *id,
-                    None => self.insert(&mut known, bytes, self.key_at(&columns, row)?)?,
+                    None => self.insert(&mut known, bytes, self.key_at(columns, row)?)?,
                 };
             }
         }

@@ -1,6 +1,7 @@
 //! The way of a row, whichever engine encodes it.
 //!
 //! ```text
+//! pace        fast sources take turns to read
 //! intake      a batch gets a key id, a weight and a sort key for each row
 //! feeder      the first rows decide the engine
 //! windows     rows wait, inside the budgets, until a window is worth encoding
@@ -24,6 +25,7 @@ mod frames;
 mod intake;
 mod key_writer;
 mod keys;
+mod pace;
 mod row_group;
 mod runs;
 mod sizing;

@@ -216,7 +216,7 @@ impl Merge {
             .buffered(self.pieces_at_once);
         while let Some(read) = reads.next().await {
             if let Some(rows) = read.map_err(|error| internal_datafusion_err!("{error}"))?? {
-                pipeline.push(rows, true).await?;
+                pipeline.push(rows, Default::default()).await?;
             }
         }
         Ok(true)

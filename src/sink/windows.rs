@@ -9,9 +9,10 @@ use async_trait::async_trait;
 use crossbeam_channel::{Receiver, Sender};
 use datafusion::common::{Result, resources_err};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, watch};
 
 use super::drain::{Drain, Purpose};
+use super::pace::Turn;
 use super::sizing::{Profile, Sizing};
 use super::{Shared, files::Sealed, runs};
 use crate::cuda::CudaError;
@@ -22,16 +23,16 @@ use crate::memory::Charge;
 const STAGED_WEIGHT: u64 = 6 << 20;
 /// What staging takes of a semaphore with two permits a core. While a window is being written,
 /// most cores are left to that.
-const TURN_ALONE: u32 = 2;
-const TURN_BESIDE_WRITERS: u32 = 5;
+const SHARE_ALONE: u32 = 2;
+const SHARE_BESIDE_WRITERS: u32 = 5;
 /// Row ids have 32 bits.
 const MOST_ROWS: usize = 1 << 30;
 
 /// A write with its engine chosen.
 #[async_trait]
 pub trait Pipeline: Send + Sync {
-    /// `is_among_many` says that other streams push too, each of which holds a batch of its own.
-    async fn push(&self, rows: Rows, is_among_many: bool) -> Result<()>;
+    /// `turn` is dropped when the rows are staged.
+    async fn push(&self, rows: Rows, turn: Turn) -> Result<()>;
 
     /// Waits until no row that was pushed is still being staged.
     async fn finish_staging(&self);
@@ -150,7 +151,7 @@ impl<E: Engine> Windows<E> {
         };
         let staged_at_once = (shared.memory.for_output() / workers / STAGED_WEIGHT as usize)
             .clamp(1, CORES.current_num_threads());
-        let staging_permits = (staged_at_once as u32 * TURN_ALONE).max(2 * TURN_BESIDE_WRITERS);
+        let staging_permits = (staged_at_once as u32 * SHARE_ALONE).max(2 * SHARE_BESIDE_WRITERS);
         Ok(Self {
             shared: Arc::clone(shared),
             drain: Arc::new(Drain::new(shared, &engine, workers)?),
@@ -177,8 +178,7 @@ impl<E: Engine> Windows<E> {
         !self.shared.spec.sort.is_empty()
     }
 
-    /// `in_staging` is dropped when the rows have left the input's buffers.
-    async fn admit(&self, rows: Rows, in_staging: mpsc::Sender<()>) -> Result<()> {
+    async fn admit(&self, rows: Rows, turn: Turn) -> Result<()> {
         let size = Size {
             rows: rows.len(),
             weight: rows.weight,
@@ -186,15 +186,15 @@ impl<E: Engine> Windows<E> {
         let is_lent = rows.is_lent;
         let (mut batch, footprint) = self.engine.prepare(rows)?;
         let is_copied = is_lent || footprint.device > 0;
-        let turn = if self.draining.borrow().windows == 0 {
-            TURN_ALONE
+        let share = if self.draining.borrow().windows == 0 {
+            SHARE_ALONE
         } else {
-            TURN_BESIDE_WRITERS
+            SHARE_BESIDE_WRITERS
         };
         let permit = match is_copied {
             false => None,
             true => Arc::clone(&self.staging)
-                .acquire_many_owned(turn)
+                .acquire_many_owned(share)
                 .await
                 .ok(),
         };
@@ -219,7 +219,7 @@ impl<E: Engine> Windows<E> {
 
         let (engine, metrics) = (Arc::clone(&self.engine), Arc::clone(&self.shared.metrics));
         let stage = self.shared.tasks.job(move || {
-            let _held = (metrics.stage_time.timer(), permit, in_staging);
+            let _held = (metrics.stage_time.timer(), permit, turn);
             engine.stage(&mut batch)?;
             let _ = staged.send((position, batch));
             Ok(())
@@ -351,16 +351,9 @@ impl<E: Engine> Pipeline for Windows<E> {
         self.close(&mut self.state.lock(), false);
     }
 
-    async fn push(&self, rows: Rows, is_among_many: bool) -> Result<()> {
-        let is_large = rows.weight > 4 * STAGED_WEIGHT;
-        let (in_staging, mut all_staged) = mpsc::channel(1);
+    async fn push(&self, rows: Rows, turn: Turn) -> Result<()> {
         for rows in rows.split(STAGED_WEIGHT.min(self.engine.appetite().slice_weight / 4)) {
-            self.admit(rows, in_staging.clone()).await?;
-        }
-        drop(in_staging);
-        // Or each partition would hold two large batches: this one, and the next being read.
-        if is_large && is_among_many {
-            all_staged.recv().await;
+            self.admit(rows, turn.clone()).await?;
         }
         Ok(())
     }

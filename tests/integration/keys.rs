@@ -136,6 +136,41 @@ async fn keys_that_look_alike_stay_apart() {
 }
 
 #[tokio::test]
+async fn a_key_has_one_directory_whatever_else_its_batch_holds() {
+    const LONG: &str = "more than twelve bytes";
+    let batches = [
+        [Some("a"), Some("b")],
+        [Some("b"), Some(LONG)],
+        [None, Some("a")],
+        [Some("c"), Some("a")],
+    ];
+    let batch = |keys: [Option<&str>; 2]| {
+        let keys = StringViewArray::from_iter(keys.repeat(1500));
+        let columns = [
+            ("k", Arc::new(keys) as ArrayRef, true),
+            ("id", ids(3000), true),
+        ];
+        RecordBatch::try_from_iter_with_nullable(columns)
+            .unwrap()
+            .slice(2, 2998)
+    };
+    let session = Session::new("cpu");
+    session.table(&batches.map(batch)).copy("").await;
+    let found = session.rows();
+    let shares = found
+        .iter()
+        .map(|(key, rows)| (key.as_str(), rows.num_rows() / 1499));
+    let expected = [
+        ("k=__HIVE_DEFAULT_PARTITION__", 1),
+        ("k=a", 3),
+        ("k=b", 2),
+        ("k=c", 1),
+        ("k=more than twelve bytes", 1),
+    ];
+    assert_eq!(Vec::from_iter(shares), expected);
+}
+
+#[tokio::test]
 async fn directories_follow_the_clause_and_not_the_columns() {
     for engine in ENGINES {
         let session = Session::new(engine);

@@ -17,6 +17,7 @@ mod readers;
 mod scan;
 mod scan_damage;
 mod scan_plans;
+mod scan_readers;
 mod slt;
 mod statistics;
 mod support;

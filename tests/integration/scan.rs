@@ -352,6 +352,16 @@ async fn a_row_group_larger_than_the_device_budget_is_decoded_in_units() {
 }
 
 #[tokio::test]
+async fn large_pages_go_to_the_device_from_where_they_were_pinned() {
+    let input = tempfile::tempdir().unwrap();
+    embeddings(input.path(), 40_000, 700_000);
+    let copy = copy_sql("t", "'format.compression' 'uncompressed'");
+    compare(input.path(), &[TABLE, &copy])
+        .await
+        .assert_all_on_device();
+}
+
+#[tokio::test]
 async fn pages_too_large_for_the_budget_are_decoded_on_the_host() {
     let input = tempfile::tempdir().unwrap();
     embeddings(input.path(), 4000, 8 << 20);

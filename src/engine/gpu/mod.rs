@@ -127,7 +127,7 @@ impl GpuEngine {
         };
 
         let stager = Stager::new(&device, pinned(), settings.transfer_budget);
-        let pages = PageIntake::new(limit, pinned());
+        let pages = PageIntake::new(limit, pinned);
         let for_windows = limit - scratch - if settings.takes_pages { pages.share } else { 0 };
         let pinned = pinned();
         Ok(Self {

@@ -7,7 +7,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::resident::{self, Resident};
 use super::{GpuEngine, SMALLEST_BUDGET};
-use crate::cuda::{self, Arena, Lane, PinnedPool};
+use crate::cuda::{self, Arena, Lane, PinnedPool, Shelf};
 use crate::decode;
 use crate::pages::{ColumnPages, Unit};
 
@@ -22,22 +22,29 @@ pub struct PageIntake {
     room: Arc<Semaphore>,
     lanes: Mutex<Vec<Lane>>,
     pinned: Arc<PinnedPool>,
+    for_shelves: Arc<PinnedPool>,
 }
 
 impl PageIntake {
-    pub(super) fn new(limit: usize, pinned: Arc<PinnedPool>) -> Self {
+    pub(super) fn new(limit: usize, new_pool: impl Fn() -> Arc<PinnedPool>) -> Self {
         let share = (limit / 8).min(1 << 30);
         Self {
             share,
             room: Arc::new(Semaphore::new(share)),
             lanes: Mutex::default(),
-            pinned,
+            pinned: new_pool(),
+            for_shelves: new_pool(),
         }
     }
 
     /// The cost at which `readers` can all have a unit under way, within `host_share` too.
     pub fn unit_cost(&self, readers: usize, host_share: usize) -> usize {
         (self.share.min(host_share) / 2 / readers).clamp(SMALLEST_UNIT, UNIT_COST)
+    }
+
+    /// For a reader of units that cost `unit_cost`, unless it would take more memory than they do.
+    pub fn shelf(&self, unit_cost: usize) -> Option<Shelf> {
+        (unit_cost >= UNIT_COST / 2).then(|| Shelf::new(&self.for_shelves))
     }
 
     /// Waits until there is room for a unit, or returns `None` if there never will be.

@@ -1,6 +1,7 @@
 //! Hands out the files, and joins each one's light and heavy columns by row number.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
@@ -10,10 +11,12 @@ use datafusion::common::{DataFusionError, Result, exec_err, internal_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::DefaultParquetFileReaderFactory;
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetFileReaderFactory};
+use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_optimizer::pruning::FilePruner;
 use datafusion::physical_plan::metrics::Count;
 use futures::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectMeta;
 use parking_lot::Mutex;
 use parquet::arrow::async_reader::AsyncFileReader;
 
@@ -21,8 +24,9 @@ use super::exec::Report;
 use super::heavy::{Columns, HeavyReader, Piece};
 use super::light::{self, row_numbers};
 use super::split::Split;
+use crate::pages::local;
 use crate::plan::culprit::{READING, file_name};
-use crate::sink::{Feeder, Input, InputStream, WriteSpec};
+use crate::sink::{Feeder, Input, InputStream, WriteSpec, off_runtime};
 
 /// One run of a scan.
 pub struct Scan {
@@ -88,6 +92,24 @@ impl Scan {
         Ok(self
             .factory
             .create_reader(0, file.clone(), file.metadata_size_hint, metrics)?)
+    }
+
+    /// The file itself, if it is local. A user's reader may give other bytes than the store has,
+    /// so the two must end alike.
+    pub async fn local_copy(&self, file: &PartitionedFile) -> Result<Option<Arc<File>>> {
+        const COMPARED: u64 = 4096;
+        let (url, ObjectMeta { location, size, .. }) =
+            (&self.template.object_store_url, &file.object_meta);
+        if *url != ObjectStoreUrl::local_filesystem() {
+            return Ok(None);
+        }
+        let store = self.context.runtime_env().object_store(url)?;
+        let Some(copy) = local::open(&*store, location, *size).await else {
+            return Ok(None);
+        };
+        let end = size.saturating_sub(COMPARED)..*size;
+        let given = self.reader_of(file)?.get_bytes(end.clone()).await?;
+        off_runtime(move || Ok((local::read(&copy, &end)? == given).then_some(copy))).await
     }
 
     /// Whether the stock scan will skip the file by its statistics, without a look at its footer.

@@ -1,5 +1,6 @@
 //! Reads one file's heavy columns, for ever later rows.
 
+use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use parquet::arrow::async_reader::{AsyncFileReader, ParquetRecordBatchStream};
 use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
 use parquet::file::metadata::RowGroupMetaData;
 use tokio::runtime::Handle;
+use tokio::sync::OnceCell;
 
 use super::file::Scan;
 use super::split::Heavy;
@@ -51,6 +53,7 @@ enum Reader {
 pub struct HeavyReader {
     scan: Arc<Scan>,
     file: PartitionedFile,
+    local: OnceCell<Option<Arc<File>>>,
     footer: ArrowReaderMetadata,
     /// Where each row group ends.
     ends: Vec<u64>,
@@ -121,6 +124,7 @@ impl HeavyReader {
         Ok(Self {
             scan: Arc::clone(scan),
             file,
+            local: OnceCell::new(),
             ends: ends.collect(),
             footer,
             columns,
@@ -188,7 +192,9 @@ impl HeavyReader {
         };
         let mut reader = None;
         if let Some(engine) = scan.feeder.device_for(weight, profile).await? {
-            let bytes = FileBytes::new(scan.reader_of(&self.file)?, Handle::current());
+            let local = self.local.get_or_try_init(|| scan.local_copy(&self.file));
+            let local = local.await?.clone();
+            let bytes = FileBytes::new(scan.reader_of(&self.file)?, local, Handle::current());
             let (footer, leaves) = (Arc::clone(self.footer.metadata()), self.leaves.clone());
             let (cost, time) = (
                 engine
@@ -207,7 +213,10 @@ impl HeavyReader {
                 ))
             };
             match off_runtime(open).await? {
-                Ok(pages) => reader = Some(Reader::Device(pages, engine)),
+                Ok(mut pages) => {
+                    pages.shelf = engine.pages.shelf(cost);
+                    reader = Some(Reader::Device(pages, engine));
+                }
                 Err(error) => scan.report.note(&self.file, error.to_string()),
             }
         }
