@@ -18,8 +18,8 @@ use parking_lot::Mutex;
 use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 
 use super::Shared;
-use super::windows::Pipeline;
-use crate::engine::{CORES, CutLimits, Rows};
+use super::windows::{Windows, prepare};
+use crate::engine::{CORES, CutLimits, Engine, Rows};
 use crate::format::{Bounds, FileBuilder, Layout, RowGroup};
 use crate::memory::Charge;
 use crate::store::{Held, Holder};
@@ -181,7 +181,11 @@ impl Merge {
     }
 
     /// Pushes the rows up to the next boundary, or returns false when none are left.
-    pub async fn push_next_window(&mut self, pipeline: &impl Pipeline) -> Result<bool> {
+    pub async fn push_next_window<E: Engine>(
+        &mut self,
+        windows: &Windows<E>,
+        engine: &Arc<E>,
+    ) -> Result<bool> {
         let (mut pieces, mut weight) = (Vec::new(), 0);
         while let Some(piece) = self
             .pieces
@@ -208,15 +212,21 @@ impl Merge {
 
         let reads = pieces.into_iter().map(|piece| {
             let (schema, start, end) = (Arc::clone(&self.schema), start.clone(), Arc::clone(&end));
-            move || read_between(schema, &piece, start.as_deref(), &end)
+            let engine = Arc::clone(engine);
+            // Pieces enter the window one by one, so all that can be done before is done here.
+            move || -> Result<Vec<_>> {
+                let rows = read_between(schema, &piece, start.as_deref(), &end)?;
+                let rows = rows.into_iter();
+                rows.flat_map(|rows| prepare(&*engine, rows)).collect()
+            }
         });
         let reads: Vec<_> = reads.collect();
         let mut reads = stream::iter(reads)
             .map(SpawnedTask::spawn_blocking)
             .buffered(self.pieces_at_once);
         while let Some(read) = reads.next().await {
-            if let Some(rows) = read.map_err(|error| internal_datafusion_err!("{error}"))?? {
-                pipeline.push(rows, Default::default()).await?;
+            for rows in read.map_err(|error| internal_datafusion_err!("{error}"))?? {
+                windows.admit(rows, Default::default()).await?;
             }
         }
         Ok(true)

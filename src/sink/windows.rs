@@ -15,7 +15,7 @@ use super::drain::{Drain, Purpose};
 use super::pace::Turn;
 use super::sizing::{Profile, Sizing};
 use super::{Shared, files::Sealed, runs};
-use crate::cuda::CudaError;
+use crate::engine::gpu::out_of_device_memory;
 use crate::engine::{CORES, Engine, Footprint, PATIENCE, RETRY_INTERVAL, Rows};
 use crate::memory::Charge;
 
@@ -84,6 +84,32 @@ enum Room<E: Engine> {
 struct Size {
     rows: usize,
     weight: u64,
+}
+
+/// As many rows as one thread stages, in the form that the engine takes.
+pub struct Prepared<E: Engine> {
+    batch: E::Batch,
+    size: Size,
+    footprint: Footprint,
+    is_lent: bool,
+}
+
+pub fn prepare<E: Engine>(engine: &E, rows: Rows) -> impl Iterator<Item = Result<Prepared<E>>> {
+    let slices = rows.split(STAGED_WEIGHT.min(engine.appetite().slice_weight / 4));
+    slices.into_iter().map(|rows| {
+        let size = Size {
+            rows: rows.len(),
+            weight: rows.weight,
+        };
+        let is_lent = rows.is_lent;
+        let (batch, footprint) = engine.prepare(rows)?;
+        Ok(Prepared {
+            batch,
+            size,
+            footprint,
+            is_lent,
+        })
+    })
 }
 
 struct Filling<E: Engine> {
@@ -178,13 +204,13 @@ impl<E: Engine> Windows<E> {
         !self.shared.spec.sort.is_empty()
     }
 
-    async fn admit(&self, rows: Rows, turn: Turn) -> Result<()> {
-        let size = Size {
-            rows: rows.len(),
-            weight: rows.weight,
-        };
-        let is_lent = rows.is_lent;
-        let (mut batch, footprint) = self.engine.prepare(rows)?;
+    pub async fn admit(&self, rows: Prepared<E>, turn: Turn) -> Result<()> {
+        let Prepared {
+            mut batch,
+            size,
+            footprint,
+            is_lent,
+        } = rows;
         let is_copied = is_lent || footprint.device > 0;
         let share = if self.draining.borrow().windows == 0 {
             SHARE_ALONE
@@ -208,12 +234,7 @@ impl<E: Engine> Windows<E> {
                     tokio::time::sleep(RETRY_INTERVAL).await;
                     waited += RETRY_INTERVAL;
                 }
-                Room::TakenByOthers => {
-                    return Err(CudaError::OutOfMemory {
-                        requested: footprint.device,
-                    }
-                    .into());
-                }
+                Room::TakenByOthers => return Err(out_of_device_memory(footprint.device)),
             }
         };
 
@@ -352,8 +373,8 @@ impl<E: Engine> Pipeline for Windows<E> {
     }
 
     async fn push(&self, rows: Rows, turn: Turn) -> Result<()> {
-        for rows in rows.split(STAGED_WEIGHT.min(self.engine.appetite().slice_weight / 4)) {
-            self.admit(rows, turn.clone()).await?;
+        for rows in prepare(&*self.engine, rows) {
+            self.admit(rows?, turn.clone()).await?;
         }
         Ok(())
     }
@@ -374,7 +395,7 @@ impl<E: Engine> Pipeline for Windows<E> {
             self.shared.idle().await?;
             let mut merge =
                 runs::Merge::new(&self.shared, self.drain.take_runs(), runs, heaviest_run);
-            while merge.push_next_window(self).await? {
+            while merge.push_next_window(self, &self.engine).await? {
                 self.close(&mut self.state.lock(), false);
             }
         }

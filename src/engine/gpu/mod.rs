@@ -67,6 +67,10 @@ impl From<CudaError> for DataFusionError {
     }
 }
 
+pub fn out_of_device_memory(requested: usize) -> DataFusionError {
+    CudaError::OutOfMemory { requested }.into()
+}
+
 pub struct Settings<'a> {
     pub ordinal: usize,
     pub memory_limit: Option<usize>,
