@@ -239,7 +239,7 @@ options! {
     /// A hard cap on device bytes. Unset, half of what is free.
     memory_limit: Option<usize> = None, Optional(SIZE);
     /// Under auto, an input of fewer bytes than this stays on the CPU.
-    min_input_size: usize = 64 << 20, SIZE;
+    min_input_size: usize = 256 << 20, SIZE;
     /// Whether the GPU also decodes the Parquet files that a write reads.
     scan: bool = true, FLAG;
     /// On a cluster, whether each key goes to one task. Unset, unless the keys are few.

@@ -1,8 +1,7 @@
 """What the parts of the harness share: the core count, an error type and fast removal."""
 
 import os
-import shutil
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
 from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0))
@@ -17,7 +16,8 @@ def remove_tree(directory: Path) -> None:
     """Removes `directory` if it exists. One thread takes seconds to free gigabytes of tmpfs."""
     if not directory.exists():
         return
-    children = [child for child in directory.iterdir() if child.is_dir()]
-    with ThreadPoolExecutor(CORES) as pool:
-        list(pool.map(shutil.rmtree, children))
-    shutil.rmtree(directory)
+    children = [os.fsencode(child) for child in directory.iterdir()]
+    shares = [f"--max-procs={CORES}", f"--max-args={len(children) // CORES + 1}"]
+    command = ["xargs", "--null", *shares, "rm", "-rf", "--"]
+    subprocess.run(command, input=b"\0".join(children), check=True)
+    directory.rmdir()

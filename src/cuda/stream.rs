@@ -2,11 +2,15 @@
 
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cudarc::driver::sys;
 
 use super::{Buffer, Device, Fence, Kernel, Pinned, Result};
+
+/// Most waits are over sooner than a sleeping thread is woken.
+const SHORT_WAIT: Duration = Duration::from_micros(150);
 
 pub struct Stream {
     device: Arc<Device>,
@@ -144,8 +148,14 @@ impl Stream {
         if !self.is_recorded {
             self.record()?;
         }
+        let began = Instant::now();
         // SAFETY: the event is this stream's own.
         self.device.call("cuEventSynchronize", || unsafe {
+            while sys::cuEventQuery(self.event) == sys::CUresult::CUDA_ERROR_NOT_READY
+                && began.elapsed() < SHORT_WAIT
+            {
+                std::thread::yield_now();
+            }
             sys::cuEventSynchronize(self.event)
         })?;
         self.shared.clear();

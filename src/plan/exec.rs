@@ -8,7 +8,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::Session;
 use datafusion::common::config::TableParquetOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, internal_err};
+use datafusion::common::{Result, human_readable_size, internal_err};
 use datafusion::datasource::sink::DataSink;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{
@@ -41,6 +41,8 @@ pub struct GpuWriteExec {
     input_order: InputOrder,
     /// Why the Parquet files that it reads are decoded on the host.
     stock_scan: Option<String>,
+    /// Whether those files are too small for `auto` to take a GPU.
+    has_small_files: bool,
     /// Present when the executors of a cluster do the writing.
     coordinator: Option<Arc<Coordinator>>,
     sink: Arc<PartitionedParquetSink>,
@@ -69,6 +71,7 @@ impl GpuWriteExec {
             input,
             input_order: InputOrder::Any,
             stock_scan: None,
+            has_small_files: false,
             coordinator: None,
             sink: Arc::new(sink),
             properties: Arc::new(properties),
@@ -135,7 +138,18 @@ impl GpuWriteExec {
         if is_settled || spec.options.engine == Engine::Cpu {
             return self;
         }
+        let least = spec.options.min_input_size;
         match GpuScanExec::new(&self.input, spec) {
+            Ok(scan)
+                if spec.options.engine == Engine::Auto && scan.stored_size() < least as u64 =>
+            {
+                let least = human_readable_size(least);
+                Self {
+                    stock_scan: Some(format!("the files have under {least}")),
+                    has_small_files: true,
+                    ..self
+                }
+            }
             // Asked last, since starting the driver takes longer than a small write.
             Ok(_) if spec.reason_against_gpu().is_some() => self,
             Ok(scan) => Self {
@@ -172,6 +186,9 @@ impl GpuWriteExec {
     }
 
     fn inputs(&self, feeder: &Arc<Feeder>, context: &Arc<TaskContext>) -> Result<Vec<InputStream>> {
+        if self.has_small_files {
+            feeder.expect_little();
+        }
         let scan = self.input.downcast_ref::<GpuScanExec>();
         if let Some(scan) = scan.filter(|scan| scan.serves(&self.sink.spec)) {
             return scan.inputs(feeder, context);

@@ -18,7 +18,7 @@ use crate::engine::{CORES, Engine, Part};
 use crate::format::RowGroup;
 
 /// Slices that may wait for their files, beside those being encoded.
-const SLICES_WAITING: u64 = 5;
+const SLICES_WAITING: u64 = 7;
 /// Each part costs a slice some tables and pages of its own, whatever its weight.
 const LEAST_WEIGHT_PER_LEAF: u64 = 512;
 

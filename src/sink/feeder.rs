@@ -22,8 +22,10 @@ use crate::memory::Charge;
 use crate::options::Engine;
 
 /// The weight of a slice's heaviest column: enough to fill a GPU, or to keep a core from idling.
-const GPU_SLICE: u64 = 24 << 20;
 const CPU_SLICE: u64 = 8 << 20;
+/// With the slices at once. A table takes many small launches, which leave the GPU room for more.
+const GPU_SLICES_OF_VECTORS: (u64, usize) = (16 << 20, 4);
+const GPU_SLICES_OF_TABLES: (u64, usize) = (24 << 20, 8);
 
 pub struct Feeder {
     pub(super) shared: Arc<Shared>,
@@ -31,6 +33,7 @@ pub struct Feeder {
     first_rows: tokio::sync::Mutex<(Vec<Rows>, u64)>,
     pipeline: parking_lot::RwLock<Option<Arc<dyn Pipeline>>>,
     takes_pages: AtomicBool,
+    is_small: AtomicBool,
     pace: Pace,
 }
 
@@ -49,6 +52,7 @@ impl Feeder {
             first_rows: Default::default(),
             pipeline: Default::default(),
             takes_pages: AtomicBool::new(false),
+            is_small: AtomicBool::new(false),
             pace: Pace::new(),
         }
     }
@@ -110,7 +114,9 @@ impl Feeder {
     }
 
     async fn push(&self, rows: Rows, turn: Turn) -> Result<()> {
-        self.pace.note_size(&turn, rows.column_sizes.iter().sum());
+        // Columns that share a buffer count it twice, and those on the device have only a weight.
+        let size = rows.column_sizes.iter().sum::<usize>();
+        self.pace.note_size(&turn, size.min(rows.weight as usize));
         if let Some(pipeline) = self.pipeline() {
             return pipeline.push(rows, turn).await;
         }
@@ -137,10 +143,16 @@ impl Feeder {
         Ok(())
     }
 
+    fn wanted_engine(&self) -> Engine {
+        match self.shared.spec.options.engine {
+            Engine::Auto if self.is_small.load(Relaxed) => Engine::Cpu,
+            asked => asked,
+        }
+    }
+
     fn enough_to_choose(&self) -> u64 {
-        let options = &self.shared.spec.options;
-        let enough = if options.engine == Engine::Auto {
-            options.min_input_size
+        let enough = if self.wanted_engine() == Engine::Auto {
+            self.shared.spec.options.min_input_size
         } else {
             1 << 20
         };
@@ -150,6 +162,11 @@ impl Feeder {
     /// Says, before any row is fed, that some will come as Parquet pages.
     pub fn expect_pages(&self) {
         self.takes_pages.store(true, Relaxed);
+    }
+
+    /// Says, before any row is fed, that the input is under `gpu.min_input_size`.
+    pub fn expect_little(&self) {
+        self.is_small.store(true, Relaxed);
     }
 
     /// The host memory for pages on their way to the device.
@@ -186,9 +203,10 @@ impl Feeder {
 
     async fn start(&self, first_rows: Vec<Rows>, outlook: Outlook) -> Result<()> {
         let (shared, takes_pages) = (Arc::clone(&self.shared), self.takes_pages.load(Relaxed));
+        let wanted = self.wanted_engine();
         let choose = move || {
             Ok((
-                choose_engine(&shared, outlook, takes_pages, &first_rows)?,
+                choose_engine(&shared, wanted, outlook, takes_pages, &first_rows)?,
                 first_rows,
             ))
         };
@@ -197,6 +215,7 @@ impl Feeder {
             pipeline.push(rows, Turn::default()).await?;
         }
         *self.pipeline.write() = Some(pipeline.into());
+        self.pace.note_start();
         Ok(())
     }
 
@@ -227,6 +246,7 @@ impl Feeder {
 
 fn choose_engine(
     shared: &Arc<Shared>,
+    wanted: Engine,
     outlook: Outlook,
     takes_pages: bool,
     first_rows: &[Rows],
@@ -248,14 +268,19 @@ fn choose_engine(
             .slice_weight(per_column)
             .min((memory.for_output() / at_once).max(256 << 10) as u64)
     };
-    if spec.options.engine == Engine::Gpu || spec.options.engine == Engine::Auto && is_large {
+    if wanted == Engine::Gpu || wanted == Engine::Auto && is_large {
         let workers = spec.devices().len();
+        let (per_column, lanes) = match profile.is_mostly_one_column() {
+            true => GPU_SLICES_OF_VECTORS,
+            false => GPU_SLICES_OF_TABLES,
+        };
         let settings = |ordinal| gpu::Settings {
             ordinal,
             memory_limit: spec.options.memory_limit,
             schema: &spec.held,
             sort_keys_vary: spec.sort_keys_vary,
-            slice_weight: slice_weight(GPU_SLICE, 6 * workers),
+            slice_weight: slice_weight(per_column, 6 * workers),
+            lanes,
             transfer_budget: memory.for_transfers() / workers,
             takes_pages,
         };
@@ -275,7 +300,7 @@ fn choose_engine(
                     _ => Box::new(Dealer::new(shared, pipelines, first_rows)),
                 });
             }
-            Err(reason) if spec.options.engine == Engine::Gpu => {
+            Err(reason) if wanted == Engine::Gpu => {
                 return exec_err!("gpu.engine is 'gpu', but {reason}");
             }
             Err(reason) => warn_once(reason),

@@ -24,6 +24,7 @@ struct Seen {
     last_size: usize,
     size: f64,
     reading: Duration,
+    has_started: bool,
 }
 
 /// A batch's share of the room, until its last clone is dropped.
@@ -41,6 +42,7 @@ impl Pace {
                 last_size: ROOM / 8,
                 size: 0.0,
                 reading: Duration::ZERO,
+                has_started: false,
             }),
         }
     }
@@ -75,13 +77,18 @@ impl Pace {
         seen.reading += turn.reading;
     }
 
+    /// Until then, the rows that were read are all in memory too.
+    pub fn note_start(&self) {
+        self.seen.lock().has_started = true;
+    }
+
     async fn wait_for_room(&self) -> Option<OwnedSemaphorePermit> {
         let seen = *self.seen.lock();
         if seen.size < FAST * seen.reading.as_secs_f64() {
             return None;
         }
         // One batch can be read while another is staged, however large they are.
-        let share = seen.last_size.min(ROOM / 2) as u32;
+        let share = (seen.last_size * if seen.has_started { 1 } else { 4 }).min(ROOM / 2) as u32;
         Arc::clone(&self.room).acquire_many_owned(share).await.ok()
     }
 }
@@ -100,6 +107,7 @@ mod tests {
             ..Default::default()
         };
         pace.note_size(&first, size);
+        pace.note_start();
         let mut batches = Box::pin(pace.paced(stream::repeat_with(|| Ok(())).take(100)));
         std::iter::from_fn(|| Some(batches.next().now_or_never()??.unwrap().1)).collect()
     }

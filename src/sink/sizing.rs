@@ -65,6 +65,11 @@ impl Profile {
         }
     }
 
+    /// Whether one column is nearly all of the rows, as an embedding is.
+    pub fn is_mostly_one_column(&self) -> bool {
+        self.spread < 1.2
+    }
+
     /// A slice in which the heaviest column weighs `per_column`, as launches are made by column.
     pub fn slice_weight(&self, per_column: u64) -> u64 {
         (per_column as f64 * self.spread.min(8.0)) as u64
@@ -127,7 +132,7 @@ impl Sizing {
         if self.streams() || draining <= 2 * self.smallest_window() {
             u64::MAX
         } else {
-            self.smallest_window() / 4
+            self.smallest_window()
         }
     }
 

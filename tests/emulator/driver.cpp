@@ -28,6 +28,7 @@ enum Status {
   OUT_OF_MEMORY = 2,
   INVALID_HANDLE = 400,
   NOT_FOUND = 500,
+  NOT_READY = 600,
   ILLEGAL_ADDRESS = 700,
   LAUNCH_FAILED = 719,
 };
@@ -201,6 +202,13 @@ Status cuEventSynchronize(Event* event) {
     event->wait();
     return Status(sticky);
   });
+}
+
+// Answers in turn that the work is not done, and that it is.
+Status cuEventQuery(Event* event) {
+  thread_local bool is_ready = true;
+  is_ready = !is_ready;
+  return is_ready ? cuEventSynchronize(event) : NOT_READY;
 }
 
 Status cuStreamWaitEvent(uintptr_t stream, Event* event, unsigned) {

@@ -146,7 +146,7 @@ async fn other_plans_keep_the_stock_scan_and_say_why() {
         (
             "SELECT day AS k, vector FROM t",
             "'gpu.engine' 'auto'",
-            "the files have under 64.0 MB",
+            "the files have under 256.0 MB",
         ),
     ] {
         let scanned = compare(
@@ -257,6 +257,17 @@ async fn many_readers_share_files_that_are_split_by_range_in_an_object_store() {
         written.push(session.rows());
     }
     assert_eq!(written[0], written[1]);
+}
+
+#[tokio::test]
+async fn small_files_keep_the_write_off_the_gpu_however_they_expand() {
+    let input = input();
+    let query = "(SELECT day AS k, repeat('x', 1000) || id AS long, vector FROM t)";
+    let copy = copy_sql(query, "'gpu.min_input_size' '4MiB'");
+    let scanned = scan(&session("auto"), input.path(), &[TABLE, &copy])
+        .await
+        .unwrap();
+    assert_shows(&scanned.plan, &["the files have under", "gpu_pages=0"]);
 }
 
 #[tokio::test]

@@ -50,7 +50,7 @@ use stage::{Batch, Stager};
 
 /// The least device memory that a write can work in.
 pub const SMALLEST_BUDGET: usize = 16 << 20;
-const LANES: usize = 4;
+const FEWEST_LANES: usize = 4;
 /// Scratch for each byte of a slice's weight: its values, their compressed form, and that packed.
 const SCRATCH_PER_WEIGHT: usize = 4;
 /// The sort's two pairs of buffers and its result, and the running sum of weights.
@@ -79,6 +79,8 @@ pub struct Settings<'a> {
     /// Whether sort keys can be of any length, and so too long for a radix sort.
     pub sort_keys_vary: bool,
     pub slice_weight: u64,
+    /// It gets fewer where they would make the slices smaller.
+    pub lanes: usize,
     /// Whether rows will also come as Parquet pages, which take a share of the memory.
     pub takes_pages: bool,
     /// The host memory for staging.
@@ -120,10 +122,11 @@ impl GpuEngine {
                 requested: SMALLEST_BUDGET,
             });
         }
-        let slice_weight = settings
-            .slice_weight
-            .min((limit / 4 / LANES / SCRATCH_PER_WEIGHT) as u64);
-        let scratch = slice_weight as usize * LANES * SCRATCH_PER_WEIGHT;
+        let weight_at_once = (limit / 4 / SCRATCH_PER_WEIGHT) as u64;
+        let lanes = (weight_at_once / settings.slice_weight) as usize;
+        let lanes = lanes.min(settings.lanes).max(FEWEST_LANES);
+        let slice_weight = settings.slice_weight.min(weight_at_once / lanes as u64);
+        let scratch = slice_weight as usize * lanes * SCRATCH_PER_WEIGHT;
         let account = Arc::clone(memory);
         let pinned = || {
             let account = Arc::clone(&account);
@@ -146,7 +149,7 @@ impl GpuEngine {
             appetite: Appetite {
                 device_memory: Some(for_windows / 8 * 7),
                 slice_weight,
-                slices_at_once: LANES,
+                slices_at_once: lanes,
                 slices_per_window: super::SLICES_PER_WINDOW,
             },
             metrics: Arc::clone(metrics),

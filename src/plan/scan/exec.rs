@@ -102,6 +102,12 @@ impl Report {
 }
 
 impl GpuScanExec {
+    pub(in crate::plan) fn stored_size(&self) -> u64 {
+        let groups = self.split.config.file_groups.iter();
+        let files = groups.flat_map(|group| group.iter());
+        files.map(PartitionedFile::effective_size).sum()
+    }
+
     pub(in crate::plan) fn new(
         input: &Arc<dyn ExecutionPlan>,
         spec: &Arc<WriteSpec>,

@@ -20,6 +20,7 @@ use object_store::ObjectMeta;
 use parking_lot::Mutex;
 use parquet::arrow::async_reader::AsyncFileReader;
 
+use super::ahead::Pieces;
 use super::exec::Report;
 use super::heavy::{Columns, HeavyReader, Piece};
 use super::light::{self, row_numbers};
@@ -142,7 +143,7 @@ struct FileScan {
     light: SendableRecordBatchStream,
     /// Light rows beyond the piece that their batch began in.
     rest: Option<RecordBatch>,
-    heavy: Option<HeavyReader>,
+    heavy: Option<Pieces>,
     piece: Option<Piece>,
     next_row: u64,
 }
@@ -161,7 +162,7 @@ impl FileScan {
             scan,
             light,
             rest: None,
-            heavy,
+            heavy: heavy.map(Pieces::new),
             piece: None,
             next_row: 0,
         })
@@ -200,7 +201,7 @@ impl FileScan {
             .filter(|piece| piece.rows.contains(&first))
         {
             Some(piece) => piece,
-            None => heavy.piece_with(first).await?,
+            None => heavy.with(first).await?,
         };
         let count = numbers.partition_point(|number| (*number as u64) < piece.rows.end);
         let picks: Vec<_> = numbers[..count]

@@ -133,6 +133,19 @@ impl HeavyReader {
         })
     }
 
+    /// Whether no filter drops `row`, and no other reader has its part of the file.
+    pub fn is_sure_to_need(&self, row: u64) -> bool {
+        let index = self.ends.partition_point(|end| *end <= row);
+        let is_ours = |group: &RowGroupMetaData| {
+            let first = group.column(0);
+            let start = first.dictionary_page_offset();
+            let start = start.unwrap_or(first.data_page_offset());
+            self.file.range.as_ref().is_none_or(|it| it.contains(start))
+        };
+        let group = self.footer.metadata().row_groups().get(index);
+        self.scan.keeps_every_row && self.file.extensions.is_empty() && group.is_some_and(is_ours)
+    }
+
     pub async fn piece_with(&mut self, row: u64) -> Result<Piece> {
         let index = self.ends.partition_point(|end| *end <= row);
         let mut group = match self.group.take().filter(|group| group.rows.contains(&row)) {

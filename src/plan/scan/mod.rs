@@ -4,12 +4,14 @@
 //! split   which columns reach the files untouched: the heavy ones
 //! light   DataFusion scans, filters and computes the others, and numbers the rows that are left
 //! heavy   pages that hold those rows go to the device
+//! ahead   while the rows before them are taken in
 //! file    the two meet again by row number
 //! ```
 //!
 //! All pruning, hive columns and schema adapting are thus DataFusion's own. Pages that the device
 //! cannot take, for whatever reason, are read by parquet's decoder, which also judges the damaged.
 
+mod ahead;
 mod exec;
 mod file;
 mod heavy;

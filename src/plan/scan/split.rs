@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::common::human_readable_size;
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::PhysicalExpr;
@@ -15,7 +14,6 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
 
-use crate::options::Engine;
 use crate::pages::{has_same_values, is_decodable};
 use crate::sink::WriteSpec;
 
@@ -152,9 +150,6 @@ fn check_scan(
     spec: &WriteSpec,
 ) -> Result<(), String> {
     let crypto = &source.table_parquet_options().crypto;
-    let files = config.file_groups.iter().flat_map(|group| group.iter());
-    let size: u64 = files.map(|file| file.effective_size()).sum();
-    let least = spec.options.min_input_size;
     if !spec.options.scan {
         Err("gpu.scan is off".into())
     } else if spec.devices().len() > 1 {
@@ -163,11 +158,6 @@ fn check_scan(
         Err("the table adapts its files in a way of its own".into())
     } else if crypto.file_decryption.is_some() || crypto.factory_id.is_some() {
         Err("the files are encrypted".into())
-    } else if spec.options.engine == Engine::Auto && size < least as u64 {
-        Err(format!(
-            "the files have under {}",
-            human_readable_size(least)
-        ))
     } else {
         Ok(())
     }
