@@ -13,6 +13,9 @@ use super::{CudaError, Device, Result};
 /// Every buffer starts on, and is padded to, a multiple of this, so kernels may read whole vectors.
 const ALIGNMENT: usize = 16;
 
+/// The driver gives whole pages to an allocation of more than half a page.
+const DEVICE_PAGE: usize = 2 << 20;
+
 /// Gives every buffer an allocation of its own, so that a memory checker sees each one's bounds.
 static EXACT: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("GPU_SINK_EXACT_ALLOCATIONS").is_some());
@@ -150,6 +153,9 @@ impl DevicePool {
         // Sizes are rounded to a few classes, so that slabs fit later requests.
         let size = match least.max(slab_size) {
             size if *EXACT => size,
+            size if size > DEVICE_PAGE / 2 => {
+                size.next_multiple_of(DEVICE_PAGE.max(1 << (size.ilog2() - 4)))
+            }
             size => size.next_multiple_of(1 << size.ilog2().saturating_sub(4)),
         };
         let mut state = self.state.lock();
@@ -244,6 +250,11 @@ impl Arena {
             slab_size: 0,
             slabs: Vec::new(),
         }
+    }
+
+    /// What it has taken from the pool.
+    pub fn size(&self) -> usize {
+        self.slabs.iter().map(|(slab, _)| slab.len).sum()
     }
 
     pub fn alloc<T>(&mut self, len: usize) -> Result<Buffer<T>> {

@@ -248,9 +248,12 @@ Status cuMemGetInfo_v2(size_t* free, size_t* total) {
   });
 }
 
+// As on a card, an allocation of over 1 MiB takes whole pages of 2 MiB.
+static size_t taken_by(size_t size) { return size > (1 << 20) ? (((size - 1) >> 21) + 1) << 21 : size; }
+
 Status cuMemAlloc_v2(uintptr_t* out, size_t size) {
   return locked([&] {
-    long long allocated = settings["allocated"] + size;
+    long long allocated = settings["allocated"] + taken_by(size);
     if (settings["allocations_left"]-- == 0 || allocated > settings["memory"]) return OUT_OF_MEMORY;
     size_t usable = whole_pages(size);
     char* base = static_cast<char*>(
@@ -273,7 +276,7 @@ Status cuMemFree_v2(uintptr_t start) {
   auto found = allocations.find(start);
   if (found == allocations.end()) return fail(INVALID_VALUE);
   munmap(reinterpret_cast<void*>(start / PAGE * PAGE - PAGE), whole_pages(found->second) + 2 * PAGE);
-  settings["allocated"] -= found->second;
+  settings["allocated"] -= taken_by(found->second);
   allocations.erase(found);
   ordinals.erase(start);
   return Status(sticky);

@@ -218,6 +218,21 @@ async fn a_device_lost_in_mid_write() {
 }
 
 #[tokio::test]
+async fn decoded_pages_count_for_all_that_the_driver_gives_them() {
+    if is_own_emulator() {
+        let session = Session::new("gpu");
+        let batch = keyed(3, [Generator::new(13).embeddings(600, 1024)]);
+        save(&session.path("a.parquet"), &batch, Default::default());
+        let create = "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '$DIR/a.parquet'";
+        session.query(create).await;
+        let written = session.copy("'format.compression' 'uncompressed'").await;
+        let counted = written.metric("peak_device_memory");
+        assert!(counted > 0);
+        assert_eq!(get("peak_allocated") as usize, counted);
+    }
+}
+
+#[tokio::test]
 async fn a_small_input_never_starts_the_driver() {
     if is_own_emulator() {
         let written = Session::new("auto").stream_of(&input()).copy("").await;

@@ -342,9 +342,10 @@ async fn a_row_group_larger_than_the_device_budget_is_decoded_in_units() {
     let input = tempfile::tempdir().unwrap();
     embeddings(input.path(), 20_000, 100_000);
     for query in ["t", "(SELECT * FROM t WHERE c0 % 3 > 0 ORDER BY c0 DESC)"] {
+        // Writes with the same limit share it, so this one is no other test's.
         let copy = copy_sql(
             query,
-            "'gpu.memory_limit' '16MiB', 'format.compression' 'uncompressed'",
+            "'gpu.memory_limit' '17MiB', 'format.compression' 'uncompressed'",
         );
         let scanned = compare(input.path(), &[TABLE, &copy]).await;
         assert!(scanned.decoded_pages > 50, "{}", scanned.plan);
@@ -461,7 +462,7 @@ async fn rows_that_span_pages_stay_whole() {
     let lengths: Vec<_> = (0..400).map(|row| 1 + row * 37 % 700).collect();
     save_with_split_rows(&input.path().join("a.parquet"), &lengths, 250);
     let ours = session("gpu");
-    let copy = copy_sql("t", "'gpu.memory_limit' '16MiB'");
+    let copy = copy_sql("t", "'gpu.memory_limit' '18MiB'");
     scan(&ours, input.path(), &[TABLE, &copy])
         .await
         .unwrap()

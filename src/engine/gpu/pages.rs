@@ -83,7 +83,7 @@ impl GpuEngine {
         lane.clear()?;
         self.pages.lanes.lock().push(lane);
         Ok(outcome?.map(|(columns, weights)| Resident {
-            size,
+            size: arena.size(),
             transit: Some(Arc::new(room)),
             ..Resident::new(columns, weights, Arc::new(arena))
         }))
