@@ -111,7 +111,7 @@ impl PartitionedParquetSink {
                     .chain(stream::iter([None]))
                     .map(move |batch| match batch {
                         Some(batch) => rebatcher.push(batch?),
-                        None => rebatcher.flush(),
+                        None => Ok(rebatcher.flush()),
                     });
             feeders.spawn(async move {
                 feeder

@@ -205,7 +205,7 @@ impl DatasetWriter {
             self.check_not_broken()?;
             self.write
                 .feeder()
-                .feed(stream::iter(self.rebatcher.flush()?).map(Ok), 1)
+                .feed(stream::iter(self.rebatcher.flush()).map(Ok), 1)
                 .await
         };
         match rest.await {

@@ -22,6 +22,8 @@ const MAX_ROW_SIZE: u32 = 512 << 20;
 /// A batch, some of whose columns may be on the device, and only NULLs here.
 pub struct Input {
     pub batch: RecordBatch,
+    /// Tiny batches that follow it. They are joined to it where many threads work at once.
+    pub followers: Vec<RecordBatch>,
     pub resident: Option<Resident>,
     /// Whether the batch's memory may change once it has been fed and staged.
     pub is_lent: bool,
@@ -33,6 +35,7 @@ impl From<RecordBatch> for Input {
     fn from(batch: RecordBatch) -> Self {
         Self {
             batch,
+            followers: Vec::new(),
             resident: None,
             is_lent: false,
         }
@@ -61,13 +64,20 @@ impl Shared {
     pub(super) fn take_in(
         &self,
         Input {
-            batch,
+            mut batch,
+            followers,
             resident,
             is_lent,
         }: Input,
     ) -> Result<Rows> {
         let _timer = self.metrics.keys_time.timer();
         let spec = &self.spec;
+        if !followers.is_empty() {
+            batch = concat_batches(
+                batch.schema_ref(),
+                std::iter::once(&batch).chain(&followers),
+            )?;
+        }
         for (field, column) in spec.schema.fields().iter().zip(batch.columns()) {
             if !field.is_nullable()
                 && !column.data_type().is_null()
@@ -157,7 +167,7 @@ impl Rebatcher {
 
     pub fn push(&mut self, input: Input) -> Result<Vec<Input>> {
         if input.resident.is_some() {
-            return Ok(self.flush()?.into_iter().chain([input]).collect());
+            return Ok(self.flush().into_iter().chain([input]).collect());
         }
         let Input {
             mut batch, is_lent, ..
@@ -183,7 +193,7 @@ impl Rebatcher {
                 is_lent,
                 ..batch.slice(start, Self::MOST_ROWS.min(rows - start)).into()
             });
-            return Ok(self.flush()?.into_iter().chain(slices).collect());
+            return Ok(self.flush().into_iter().chain(slices).collect());
         };
         let is_like_the_others = self
             .small
@@ -192,7 +202,7 @@ impl Rebatcher {
         let ready = if is_like_the_others && self.weight < Self::JOINED_WEIGHT {
             Vec::new()
         } else {
-            self.flush()?
+            self.flush()
         };
         if is_lent {
             batch = RecordBatch::try_new(
@@ -205,12 +215,12 @@ impl Rebatcher {
         Ok(ready)
     }
 
-    pub fn flush(&mut self) -> Result<Vec<Input>> {
-        let Self { small, .. } = std::mem::take(self);
-        if small.len() < 2 {
-            return Ok(small.into_iter().map(Input::from).collect());
-        }
-        Ok(vec![concat_batches(small[0].schema_ref(), &small)?.into()])
+    pub fn flush(&mut self) -> Vec<Input> {
+        let mut small = std::mem::take(self).small.into_iter();
+        Vec::from_iter(small.next().map(|first| Input {
+            followers: small.collect(),
+            ..first.into()
+        }))
     }
 }
 
