@@ -28,7 +28,7 @@ def main() -> None:
         bars = axes.barh(places, [float(row[column]) for row in rows], BAR, color=color, label=name)
         axes.bar_label(bars, [f"{row[column]}  {row[note]}" for row in rows], padding=3, size=8)
     axes.set_yticks(range(len(rows)), [row["Workload"] for row in rows])
-    axes.set_xlabel("seconds on an H100 with 16 cores; shorter is better")
+    axes.set_xlabel("seconds on an H200 with 16 cores; shorter is better")
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)
