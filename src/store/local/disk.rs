@@ -3,12 +3,14 @@
 
 use std::fs::{self, File, Metadata, ReadDir};
 use std::io::{self, ErrorKind, IoSlice, Read};
-use std::os::fd::IntoRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use rustix::fs::{Access, CWD, RenameFlags, Timespec, Timestamps, UTIME_NOW};
+use rustix::fs::{
+    Access, AtFlags, CWD, Mode, OFlags, RenameFlags, StatxFlags, Timespec, Timestamps, UTIME_NOW,
+};
 use rustix::io::Errno;
 
 use crate::store::explain;
@@ -54,7 +56,7 @@ pub(super) fn status(path: &str) -> io::Result<Option<Metadata>> {
 
 pub(super) fn check_writable(directory: &str) -> io::Result<()> {
     call("write in", directory, |path| {
-        let (rights, as_whom) = (Access::WRITE_OK, rustix::fs::AtFlags::EACCESS);
+        let (rights, as_whom) = (Access::WRITE_OK, AtFlags::EACCESS);
         match rustix::fs::accessat(CWD, path, rights, as_whom) {
             Err(errno @ (Errno::ACCESS | Errno::ROFS)) => Err(errno.into()),
             // Sandboxes refuse the question itself; the write will give the answer.
@@ -67,14 +69,8 @@ pub(super) fn check_writable(directory: &str) -> io::Result<()> {
 pub(super) fn mount_of(path: &str) -> io::Result<(u64, u64)> {
     call("examine", path, |path| {
         // Two bind mounts of one file system share a device number.
-        #[cfg(target_os = "linux")]
-        let mount = {
-            use rustix::fs::{AtFlags, StatxFlags, statx};
-            let status = statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID);
-            status.map_or(0, |status| status.stx_mnt_id)
-        };
-        #[cfg(not(target_os = "linux"))]
-        let mount = 0;
+        let status = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID);
+        let mount = status.map_or(0, |status| status.stx_mnt_id);
         Ok((fs::metadata(path)?.dev(), mount))
     })
 }
@@ -85,7 +81,7 @@ pub(super) fn is_in_memory(path: &str) -> bool {
     let kind = call("identify the file system of", path, |path| {
         Ok(rustix::fs::statfs(path)?.f_type)
     });
-    cfg!(target_os = "linux") && kind.is_ok_and(|kind| kind as u32 == TMPFS_MAGIC)
+    kind.is_ok_and(|kind| kind as u32 == TMPFS_MAGIC)
 }
 
 /// Hands the open directory to `read`, unless it is missing.
@@ -171,10 +167,7 @@ pub(super) fn rename_to_new(from: &str, to: &str) -> io::Result<()> {
 }
 
 /// Copies to another file system. The copy has no name until it is whole.
-#[cfg(target_os = "linux")]
 pub(super) fn copy_to_new(from: &str, to: &str, sync: bool) -> io::Result<()> {
-    use rustix::fs::{AtFlags, Mode, OFlags};
-    use std::os::fd::AsRawFd;
     call("copy across file systems to", to, |to| {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let directory = to.parent().unwrap_or(to);

@@ -100,7 +100,6 @@ impl LocalBackend {
             // NFS says so when it repeats a request whose reply was lost.
             ErrorKind::AlreadyExists if is_same_file(from, to)? => Ok(()),
             // A key directory can be a link, a mount point or under a quota of its own.
-            #[cfg(target_os = "linux")]
             ErrorKind::CrossesDevices => {
                 let _slot = self.descriptors.brief();
                 disk::copy_to_new(from, to, self.sync)

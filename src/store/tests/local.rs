@@ -237,8 +237,7 @@ fn each_step_is_synced_before_the_next_relies_on_it() {
 
 #[test]
 fn publishing_works_without_hard_links_and_across_file_systems() {
-    let across = cfg!(target_os = "linux").then_some(ErrorKind::CrossesDevices);
-    for kind in [ErrorKind::Unsupported].into_iter().chain(across) {
+    for kind in [ErrorKind::Unsupported, ErrorKind::CrossesDevices] {
         let site = Site::local();
         site.put("t/k=1/old.parquet", "old");
         fail(&site, "link", kind);
