@@ -28,7 +28,7 @@ use std::{env, thread};
 
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use compress::rig::{
     CODECS, Page, Rig, assert_decodes_to, byte_planes, normal_floats, reference_size,

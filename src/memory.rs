@@ -20,7 +20,7 @@ use crate::store::{Held, Holder};
 const SMALLEST_POOL: usize = 8 << 20;
 
 static PROCESS_MEMORY: LazyLock<usize> = LazyLock::new(|| {
-    let mut system = sysinfo::System::new();
+    let mut system = sysinfo::System::new().expect("Linux is supported");
     system.refresh_memory();
     system
         .cgroup_limits()

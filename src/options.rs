@@ -268,7 +268,7 @@ shuffle: Option<bool> = None, Optional(FLAG);
 
 fn bare_name(name: &str) -> String {
     let name = name.trim().to_lowercase();
-    name.strip_prefix("gpu.").unwrap_or(&name).to_string()
+    name.trim_prefix("gpu.").to_string()
 }
 
 fn parse<T>(name: &str, value: &str, syntax: &impl Syntax<T>) -> Result<T> {

@@ -247,9 +247,10 @@ impl Sizes {
         let sizes = Self::of(&items.slice(first, end - first));
         // An empty list still has an entry in each leaf.
         let least = count_leaves(items.data_type());
-        let of_list =
-            |ends: &[O]| least + sizes.sum(ends[0].as_usize() - first..ends[1].as_usize() - first);
-        Self::Varying(offsets.windows(2).map(of_list).collect())
+        let of_list = |[start, end]: &[O; 2]| {
+            least + sizes.sum(start.as_usize() - first..end.as_usize() - first)
+        };
+        Self::Varying(offsets.array_windows().map(of_list).collect())
     }
 
     fn together(parts: impl Iterator<Item = Self>, count: usize) -> Self {

@@ -161,7 +161,7 @@ enum Levels {
 impl Levels {
     /// Also returns the number of entries at each level.
     fn read(self, cursor: &mut Cursor, most: usize, entries: u32) -> Result<(Runs, Vec<u32>)> {
-        let width = usize::BITS - most.leading_zeros();
+        let width = most.bit_width();
         let runs = match self {
             Self::V2(size) if most == 0 => cursor.take(size as usize).map(|_| None)?,
             Self::V2(size) => Some(Runs::hybrid(
@@ -300,20 +300,19 @@ impl Values {
             Self::Strings {
                 starts,
                 header_size,
-            } => starts.windows(2).try_for_each(|ends| {
-                check(&data[(ends[0] + header_size) as usize..ends[1] as usize])
+            } => starts.array_windows().try_for_each(|&[start, end]| {
+                check(&data[(start + header_size) as usize..end as usize])
             }),
             Self::Suffixes { suffixes, starts } => {
                 let mut text = Vec::new();
-                suffixes
-                    .iter()
-                    .zip(starts.windows(2))
-                    .try_for_each(|(suffix, ends)| {
-                        let own = ends[1] - ends[0] - suffix.shared;
+                suffixes.iter().zip(starts.array_windows()).try_for_each(
+                    |(suffix, [start, end])| {
+                        let own = end - start - suffix.shared;
                         text.truncate(suffix.shared as usize);
                         text.extend_from_slice(&data[suffix.at as usize..][..own as usize]);
                         check(&text)
-                    })
+                    },
+                )
             }
             _ => Ok(()),
         }

@@ -47,7 +47,7 @@ pub fn arrange(
             .filter(|_| is_on_cluster && sort_below(&input).is_none());
         (
             Arc::clone(&input),
-            again.map_or_else(Vec::new, |order| order.to_vec()),
+            again.map_or_default(|order| order.to_vec()),
         )
     });
     // The query's own order settles the ties in the table's.

@@ -53,10 +53,7 @@ impl DatasetOptions {
         if GpuOptions::has(name) || name.starts_with("gpu.") {
             return self.gpu.set(name, value);
         }
-        match self
-            .parquet
-            .set(name.strip_prefix("format.").unwrap_or(name), value)
-        {
+        match self.parquet.set(name.trim_prefix("format."), value) {
             Err(DataFusionError::Configuration(message)) if message.contains("not found") => {
                 config_err!(
                     "unknown option '{name}'; the options are {}, keep_partition_by_columns, \

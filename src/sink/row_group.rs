@@ -186,8 +186,8 @@ fn join(layout: &Layout, leaf: &Leaf, chunks: Vec<Chunk>) -> Result<Chunk> {
     if chunks.len() > 1
         && (are_small
             || chunks
-                .windows(2)
-                .any(|pair| !pair[0].meta.can_append(&pair[1].meta)))
+                .array_windows()
+                .any(|[chunk, next]| !chunk.meta.can_append(&next.meta)))
     {
         let with_dictionary = chunks
             .iter()

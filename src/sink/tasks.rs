@@ -144,7 +144,7 @@ impl Threads {
         if needs_thread
             && self
                 .unstarted
-                .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
+                .try_update(Relaxed, Relaxed, |left| left.checked_sub(1))
                 .is_ok()
         {
             let (jobs, spare) = (self.queue.1.clone(), Arc::clone(&self.spare));

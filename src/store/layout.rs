@@ -137,7 +137,7 @@ pub(super) fn data_file_name(attempt: &str, index: u32, write_id: Option<&str>) 
 }
 
 pub(super) fn write_id_of(path: &str) -> Option<&str> {
-    let stem = name(path).strip_prefix("part-")?.strip_suffix(".parquet")?;
+    let stem = name(path).strip_circumfix("part-", ".parquet")?;
     let (attempt, rest) = stem.split_once('-')?;
     let (_index, id) = rest.split_once('.')?;
     is_attempt_name(attempt).then_some(id)
@@ -158,8 +158,7 @@ pub(super) fn join(directory: &str, path: &str) -> String {
 
 /// The part of `path` below `directory`, which is one of its ancestors.
 pub(super) fn below<'a>(directory: &str, path: &'a str) -> &'a str {
-    let rest = path.strip_prefix(directory).unwrap_or(path);
-    rest.trim_start_matches('/')
+    path.trim_prefix(directory).trim_start_matches('/')
 }
 
 pub(super) fn parent(path: &str) -> &str {

@@ -139,10 +139,7 @@ async fn assert_falls_back(cause: &str) {
         session.assert_holds(&input());
     }
     let warnings = WARNINGS.0.lock().unwrap();
-    assert!(
-        matches!(&warnings[..], [warning] if warning.contains(cause) && warning.contains("CPU")),
-        "{warnings:?}"
-    );
+    std::assert_matches!(&warnings[..], [warning] if warning.contains(cause) && warning.contains("CPU"));
 }
 
 #[tokio::test]

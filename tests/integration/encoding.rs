@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Int32Type, IntervalDayTime};
 use parquet::basic::Encoding;
 use parquet::column::page::Page;
 use parquet::file::reader::{FileReader, SerializedFileReader};
-use rand::Rng;
+use rand::RngExt;
 
 use crate::audit::audit;
 use crate::generate::{Generator, lists};

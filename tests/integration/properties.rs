@@ -6,7 +6,7 @@ use datafusion::arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionConfig;
-use rand::Rng;
+use rand::RngExt;
 
 use crate::audit::audit;
 use crate::generate::{Generator, seeds};

@@ -23,7 +23,7 @@ use parquet::file::properties::{
 };
 use parquet::file::writer::{SerializedFileWriter, SerializedPageWriter, TrackedWrite};
 use parquet::schema::parser::parse_message_type;
-use rand::Rng;
+use rand::RngExt;
 
 use crate::generate::{Generator, seeds};
 use crate::support::{Session, copy_sql, ids, is_own_process, keyed, metric};

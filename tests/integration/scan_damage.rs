@@ -3,7 +3,7 @@
 use datafusion::arrow::datatypes::DataType;
 use parquet::basic::Compression;
 use parquet::file::properties::{WriterProperties, WriterVersion};
-use rand::Rng;
+use rand::RngExt;
 
 use crate::generate::{Generator, seeds};
 use crate::scan::{TABLE, encodings, random_batch, save, scan, session, with_encoding};

@@ -51,8 +51,7 @@ impl Processes {
         adapt(command.arg(role).stdin(Stdio::null()).process_group(0));
         // SAFETY: the hook is one system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-        self.0.push(command.spawn()?);
-        Ok(self.0.last_mut().expect("pushed above"))
+        Ok(self.0.push_mut(command.spawn()?))
     }
 }
 

@@ -33,8 +33,8 @@ pub fn without_partitioned_by(copy: &str, dialect: Dialect) -> Result<String> {
     let tokens = tokenize(copy, dialect)?;
     // The last one, since the same words may be a table and its alias in the query.
     let clause = tokens
-        .windows(2)
-        .rposition(|pair| is(&pair[0].0, Keyword::PARTITIONED) && is(&pair[1].0, Keyword::BY))
+        .array_windows()
+        .rposition(|[(word, _), (next, _)]| is(word, Keyword::PARTITIONED) && is(next, Keyword::BY))
         .and_then(|first| {
             let (_, close) = tokens[first..]
                 .iter()

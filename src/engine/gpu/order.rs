@@ -192,11 +192,11 @@ impl Window {
                 ..Default::default()
             },
         )?;
-        let part = |pair: &[Cut]| Part {
-            rows: pair[0].row as u32..pair[1].row as u32,
-            weight: pair[1].bytes - pair[0].bytes,
+        let part = |[start, end]: &[Cut; 2]| Part {
+            rows: start.row as u32..end.row as u32,
+            weight: end.bytes - start.bytes,
         };
-        Ok(cuts.windows(2).map(part).collect())
+        Ok(cuts.array_windows().map(part).collect())
     }
 }
 
@@ -291,7 +291,7 @@ impl RadixSort {
         let mut differing = u64::from(self.load(lane, word)?);
         while differing != 0 {
             let shift = differing.trailing_zeros();
-            let bits = DIGIT_BITS.min(differing.ilog2() + 1 - shift);
+            let bits = DIGIT_BITS.min(differing.bit_width() - shift);
             let digits = Digits {
                 words: self.words[0].ptr(),
                 offsets: self.offsets.ptr(),

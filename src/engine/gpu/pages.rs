@@ -50,7 +50,7 @@ impl PageIntake {
     /// Waits until there is room for a unit, or returns `None` if there never will be.
     pub async fn reserve(&self, unit: &Unit) -> Option<OwnedSemaphorePermit> {
         let cost: usize = unit.columns.iter().map(ColumnPages::cost).sum();
-        let room = Some(Arc::clone(&self.room)).filter(|_| cost <= self.share)?;
+        let room = (cost <= self.share).then(|| Arc::clone(&self.room))?;
         room.acquire_many_owned(cost as u32).await.ok()
     }
 }

@@ -185,15 +185,15 @@ pub fn shred(
         lane.launch_threads(count, args)?;
     }
 
-    let page = |pair: &[Cut]| PageRanges {
-        rows: (pair[1].row - pair[0].row) as u32,
-        entries: pair[0].entries as usize..pair[1].entries as usize,
-        values: pair[0].values as usize..pair[1].values as usize,
-        bytes: bytes_at(&pair[0])..bytes_at(&pair[1]),
+    let page = |[start, end]: &[Cut; 2]| PageRanges {
+        rows: (end.row - start.row) as u32,
+        entries: start.entries as usize..end.entries as usize,
+        values: start.values as usize..end.values as usize,
+        bytes: bytes_at(start)..bytes_at(end),
     };
     let page_at = |row: u32| cuts.partition_point(|cut| cut.row < row.into());
     Ok(Shredded {
-        pages: cuts.windows(2).map(page).collect(),
+        pages: cuts.array_windows().map(page).collect(),
         chunks: rows
             .parts
             .iter()

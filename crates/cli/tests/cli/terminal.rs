@@ -51,7 +51,7 @@ impl Terminal {
     }
 
     fn printed(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.screen).unwrap()).into_owned()
+        String::from_utf8_lossy_owned(fs::read(&self.screen).unwrap())
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parquet::basic::{Compression, ZstdLevel};
 use parquet::compression::{CodecOptionsBuilder, create_codec};
-use rand::Rng;
+use rand::RngExt;
 
 use super::Codec;
 use crate::cuda::abi::{CopyJob, CopySpansArgs, Span};
@@ -92,7 +92,7 @@ pub fn assert_decodes_to(codec: Codec, compressed: &[u8], page: &Page) {
 }
 
 /// The bytes of standard normal float32 values.
-pub fn normal_floats(rng: &mut impl Rng, count: usize) -> Vec<u8> {
+pub fn normal_floats(rng: &mut impl RngExt, count: usize) -> Vec<u8> {
     let mut normal = || {
         let radius = (-2.0 * (1.0 - rng.random::<f64>()).ln()).sqrt();
         (radius * (std::f64::consts::TAU * rng.random::<f64>()).cos()) as f32

@@ -1,6 +1,6 @@
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use super::rig::{
     CODECS, Page, Rig, assert_decodes_to, byte_planes, normal_floats, reference_size,
@@ -79,7 +79,7 @@ fn text(rng: &mut StdRng, size: usize) -> Vec<u8> {
     let mut bytes = Vec::new();
     while bytes.len() < size {
         let count = rng.random_range(2..9);
-        let chosen = words.choose_multiple(rng, count).map(String::as_str);
+        let chosen = words.sample(rng, count).map(String::as_str);
         let value = chosen.collect::<Vec<_>>().join(" ");
         bytes.extend((value.len() as u32).to_le_bytes());
         bytes.extend(value.bytes());
