@@ -32,7 +32,9 @@ pub fn emulator() -> Option<&'static Library> {
 }
 
 fn build() -> PathBuf {
-    let directory = std::env::current_exe().unwrap().with_file_name("emulator");
+    // The Python tests look there too, so it is compiled once.
+    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
+    let directory = PathBuf::from(target).join("emulator");
     let status = Command::new("tests/emulator/build.sh")
         .arg(&directory)
         .status()
