@@ -14,17 +14,21 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryRese
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_plan::metrics::{Count, Gauge};
 use rustix::fs::{FallocateFlags, fallocate};
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::store::{Held, Holder};
 
 const SMALLEST_POOL: usize = 8 << 20;
 
 static PROCESS_MEMORY: LazyLock<usize> = LazyLock::new(|| {
-    let mut system = sysinfo::System::new().expect("Linux is supported");
+    let mut system = System::new().expect("Linux is supported");
     system.refresh_memory();
-    system
-        .cgroup_limits()
-        .map_or(system.total_memory(), |limits| limits.total_memory) as usize
+    let pid = Pid::from_u32(std::process::id());
+    let nothing = ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, nothing);
+    // Slurm and systemd limit a job in a cgroup of its own, which the system's limits leave out.
+    let limits = system.process(pid).and_then(Process::cgroup_limits);
+    limits.map_or(system.total_memory(), |limits| limits.total_memory) as usize
 });
 
 /// One write's account with the memory pool.

@@ -1,6 +1,7 @@
 //! The product as users meet it. GPU tests run on a card if there is one, else on the emulator.
 
 mod audit;
+mod cgroup;
 mod devices;
 #[path = "../emulator/load.rs"]
 mod emulator;
