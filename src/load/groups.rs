@@ -11,10 +11,10 @@ use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 use super::columns::{Column, Contents};
 use super::file::{File, PageSource};
 use super::plan::Layout;
+use super::rows;
 use super::survey::spawned;
 use super::target::{Elements, Target, Writer};
 use super::workers::{Context, Job};
-use super::{rows, values};
 use crate::pages::{FileBytes, GroupReader, Unit, without_panic};
 
 /// About the memory in which a thread reads and decodes, unless one page is larger.
@@ -219,9 +219,7 @@ impl Part {
                     elements.first += bytes.len() / stored.size() * stride;
                 };
                 for piece in pieces {
-                    without_panic(|| {
-                        values::decode(&piece, dictionary, (&leaf, stored.size()), &mut put)
-                    })?;
+                    without_panic(|| piece.decode(dictionary, (&leaf, stored.size()), &mut put))?;
                 }
                 failure?;
             }

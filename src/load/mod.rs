@@ -5,7 +5,7 @@
 //! survey    their rows are counted; `columns` reads one footer
 //! plan      the shape is checked, and `share` picks the rank's rows
 //! workers   jobs run on all cores, each for rows of its own
-//!   groups    a job is rows of a row group: `rows` checks their levels, `values` decodes on the host
+//!   groups    a job is rows of a row group, whose levels `rows` checks
 //!   binary    a job is a stretch of a raw file
 //! target    values are converted into host memory, or by `device` into a GPU's
 //! ```
@@ -25,7 +25,6 @@ mod share;
 mod survey;
 mod target;
 mod tensor;
-mod values;
 mod workers;
 
 use datafusion::common::Result;

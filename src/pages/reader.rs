@@ -19,6 +19,14 @@ use crate::cuda::Shelf;
 
 /// It keeps every count and offset of a unit within 32 bits.
 const LARGEST_UNIT: usize = 1 << 30;
+/// Enough to fill a device with work, and to make a unit's launches and requests count for little.
+pub const BEST_UNIT: usize = 32 << 20;
+const SMALLEST_UNIT: usize = 64 << 10;
+
+/// The cost at which `readers` can all have a unit under way within `budget`.
+pub fn unit_cost(readers: usize, budget: usize) -> usize {
+    (budget / 2 / readers).clamp(SMALLEST_UNIT, BEST_UNIT)
+}
 
 /// The pages that hold some rows of a row group.
 pub struct Unit {
@@ -34,6 +42,10 @@ pub struct ColumnPages {
 }
 
 impl Unit {
+    pub fn page_count(&self) -> usize {
+        self.columns.iter().map(|column| column.pages.len()).sum()
+    }
+
     /// The decompressed bytes that it keeps in memory which is not pinned.
     pub fn host_size(&self) -> usize {
         let pages = self

@@ -30,7 +30,7 @@ pub struct Shape {
     pub is_text: bool,
 }
 
-fn items_of(data_type: &DataType) -> Option<&FieldRef> {
+pub(super) fn items_of(data_type: &DataType) -> Option<&FieldRef> {
     use DataType::*;
     match data_type {
         List(items) | LargeList(items) | FixedSizeList(items, _) => Some(items),

@@ -25,7 +25,7 @@ use datafusion::physical_plan::{
 use super::cluster::{Coordinator, WriteOn};
 use super::listing::{file_fields, files_as_columns};
 use super::ordering::{Arranged, InputOrder, arrange};
-use super::scan::{GpuScanExec, reads_parquet};
+use super::scan::{Decoder, GpuScanExec, reads_parquet};
 use super::sink::{PartitionedParquetSink, as_input, display};
 
 use crate::options::{Engine, GpuOptions};
@@ -40,7 +40,7 @@ pub struct GpuWriteExec {
     input: Arc<dyn ExecutionPlan>,
     input_order: InputOrder,
     /// Why the Parquet files that it reads are decoded on the host.
-    stock_scan: Option<String>,
+    host_scan: Option<String>,
     /// Whether those files are too small for `auto` to take a GPU.
     has_small_files: bool,
     /// Present when the executors of a cluster do the writing.
@@ -70,7 +70,7 @@ impl GpuWriteExec {
         Self {
             input,
             input_order: InputOrder::Any,
-            stock_scan: None,
+            host_scan: None,
             has_small_files: false,
             coordinator: None,
             sink: Arc::new(sink),
@@ -129,38 +129,39 @@ impl GpuWriteExec {
         &self.sink
     }
 
-    /// Puts a `GpuScanExec` over its input where that reads Parquet for a GPU, or notes why not.
-    pub(super) fn with_best_scan(self) -> Self {
-        let spec = &self.sink.spec;
-        let is_settled = self.coordinator.is_some()
+    /// Puts a `GpuScanExec` over its input where that reads Parquet, and notes why the device
+    /// decodes nothing, if so.
+    pub(super) fn with_best_scan(mut self) -> Self {
+        if self.coordinator.is_some()
             || self.input.is::<GpuScanExec>()
-            || !reads_parquet(&self.input);
-        if is_settled || spec.options.engine == Engine::Cpu {
+            || !reads_parquet(&self.input)
+        {
             return self;
         }
-        let least = spec.options.min_input_size;
-        match GpuScanExec::new(&self.input, spec) {
-            Ok(scan)
-                if spec.options.engine == Engine::Auto && scan.stored_size() < least as u64 =>
-            {
-                let least = human_readable_size(least);
-                Self {
-                    stock_scan: Some(format!("the files have under {least}")),
-                    has_small_files: true,
-                    ..self
-                }
+        let scan = self.scan_on_device();
+        let on_host = || GpuScanExec::new(&self.input, &self.sink.spec, Decoder::Host).ok();
+        if let Some(scan) = scan.or_else(on_host) {
+            self.input = Arc::new(scan);
+        }
+        self
+    }
+
+    fn scan_on_device(&mut self) -> Option<GpuScanExec> {
+        let spec = &self.sink.spec;
+        let (engine, least) = (spec.options.engine, spec.options.min_input_size);
+        if engine == Engine::Cpu {
+            return None;
+        }
+        self.host_scan = Some(match GpuScanExec::new(&self.input, spec, Decoder::Device) {
+            Ok(scan) if engine == Engine::Auto && scan.stored_size() < least as u64 => {
+                self.has_small_files = true;
+                format!("the files have under {}", human_readable_size(least))
             }
             // Asked last, since starting the driver takes longer than a small write.
-            Ok(_) if spec.reason_against_gpu().is_some() => self,
-            Ok(scan) => Self {
-                input: Arc::new(scan),
-                ..self
-            },
-            Err(reason) => Self {
-                stock_scan: Some(reason),
-                ..self
-            },
-        }
+            Ok(scan) => return spec.reason_against_gpu().is_none().then_some(scan),
+            Err(reason) => reason,
+        });
+        None
     }
 
     /// Begins the write, or a task of one, and gives it all of the input.
@@ -229,10 +230,13 @@ impl DisplayAs for GpuWriteExec {
             details.push(("order", format!("kept from the input ({reason})")));
         }
         details.extend(
-            self.stock_scan
+            self.host_scan
                 .iter()
                 .filter(|_| self.sink.spec.reason_against_gpu().is_none())
-                .map(|reason| ("scan", format!("stock ({reason})"))),
+                .map(|reason| match self.input.is::<GpuScanExec>() {
+                    true => ("scan", format!("host ({reason})")),
+                    false => ("scan", format!("stock ({reason})")),
+                }),
         );
         if format != DisplayFormatType::TreeRender {
             write!(f, "GpuWriteExec: sink=")?;

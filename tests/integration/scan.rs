@@ -1,4 +1,4 @@
-//! Pages decoded on the device give the rows that DataFusion's scan does.
+//! Pages decoded on the device, or as vectors on the host, give the rows that DataFusion's scan does.
 
 use std::fs::File;
 use std::path::Path;
@@ -31,7 +31,9 @@ use crate::support::{Session, copy_sql, ids, is_own_process, keyed, metric};
 /// What the scan of a write did.
 pub struct Scanned {
     pub decoded_pages: usize,
+    pub vector_pages: usize,
     pub host_row_groups: usize,
+    pub peak_host_memory: usize,
     /// The plan after the write, with its metrics.
     pub plan: String,
 }
@@ -40,6 +42,11 @@ impl Scanned {
     pub fn assert_all_on_device(&self) {
         let is_clean = self.host_row_groups == 0 && !self.plan.contains("cpu_in_files");
         assert!(self.decoded_pages > 0 && is_clean, "{}", self.plan);
+    }
+
+    pub fn assert_all_as_vectors(&self) {
+        let is_clean = self.decoded_pages == 0 && !self.plan.contains("stock_in_files");
+        assert!(self.vector_pages > 0 && is_clean, "{}", self.plan);
     }
 }
 
@@ -74,28 +81,45 @@ pub async fn scan(session: &Session, input: &Path, statements: &[&str]) -> Resul
 
     Ok(Scanned {
         decoded_pages: metric(&metrics, "decoded_pages"),
+        vector_pages: metric(&metrics, "vector_pages"),
         host_row_groups: metric(&metrics, "host_row_groups"),
+        peak_host_memory: metric(&plan.metrics().unwrap(), "peak_host_memory"),
         plan: shown.indent(true).to_string(),
     })
 }
 
 pub const TABLE: &str = "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '$IN/'";
 
-/// Checks that the GPU engine writes what the CPU engine does from the stock scan.
-pub async fn compare(input: &Path, statements: &[&str]) -> Scanned {
-    let (stock, ours) = (session("cpu"), session("gpu"));
-    let plan = scan(&stock, input, statements).await.unwrap().plan;
+/// Checks that each engine writes what the CPU engine does from the stock scan.
+pub async fn compare_engines(input: &Path, statements: &[&str]) -> [Scanned; 2] {
+    let stock = session("cpu");
+    let with_stock_scan = [&["SET gpu.scan = off"], statements].concat();
+    let plan = scan(&stock, input, &with_stock_scan).await.unwrap().plan;
     assert!(!plan.contains("GpuScanExec"), "{plan}");
-    let scanned = scan(&ours, input, statements).await.unwrap();
-    let (expected, found) = (stock.rows(), ours.rows());
-    assert!(!expected.is_empty() && found.keys().eq(expected.keys()));
-    for (found, expected) in found.values().zip(expected.values()) {
-        assert_eq!(found.schema(), expected.schema());
-        for (found, expected) in found.columns().iter().zip(expected.columns()) {
-            assert!(found == expected, "found {found:?}, expected {expected:?}");
+    let expected = stock.rows();
+    let check = async |engine| {
+        let ours = session(engine);
+        let scanned = scan(&ours, input, statements).await.unwrap();
+        let found = ours.rows();
+        assert!(!expected.is_empty() && found.keys().eq(expected.keys()));
+        for (found, expected) in found.values().zip(expected.values()) {
+            assert_eq!(found.schema(), expected.schema());
+            for (found, expected) in found.columns().iter().zip(expected.columns()) {
+                assert!(
+                    found == expected,
+                    "{engine}: found {found:?}, expected {expected:?}"
+                );
+            }
         }
-    }
-    scanned
+        scanned
+    };
+    [check("cpu").await, check("gpu").await]
+}
+
+/// Returns what the GPU engine's scan did.
+pub async fn compare(input: &Path, statements: &[&str]) -> Scanned {
+    let [_, on_gpu] = compare_engines(input, statements).await;
+    on_gpu
 }
 
 fn decodable_types() -> Vec<DataType> {
@@ -138,7 +162,7 @@ pub fn random_batch(random: &mut Generator, types: Vec<DataType>, rows: usize) -
         .unwrap()
 }
 
-fn random_properties(random: &mut Generator) -> WriterPropertiesBuilder {
+pub fn random_properties(random: &mut Generator) -> WriterPropertiesBuilder {
     use Compression::*;
     let codecs = [
         UNCOMPRESSED,
@@ -160,11 +184,11 @@ fn random_properties(random: &mut Generator) -> WriterPropertiesBuilder {
         .set_max_row_group_row_count(Some(random.pick(&[1500, 1 << 20])))
 }
 
-async fn check_batch(
+pub async fn check_batch(
     random: &mut Generator,
     batch: &RecordBatch,
     properties: WriterPropertiesBuilder,
-) -> Scanned {
+) -> [Scanned; 2] {
     let input = tempfile::tempdir().unwrap();
     save(&input.path().join("a.parquet"), batch, properties);
     let filter = random.pick(&[
@@ -183,7 +207,7 @@ async fn check_batch(
         "'format.compression' 'uncompressed'",
     );
     println!("{:?}\n{copy}", batch.schema().fields());
-    compare(input.path(), &[&views, TABLE, &copy]).await
+    compare_engines(input.path(), &[&views, TABLE, &copy]).await
 }
 
 async fn check_random_lists(seeds: std::ops::Range<u64>) {
@@ -196,9 +220,7 @@ async fn check_random_lists(seeds: std::ops::Range<u64>) {
             random_batch(&mut random, types, rows),
             random_properties(&mut random),
         );
-        check_batch(&mut random, &batch, properties)
-            .await
-            .assert_all_on_device();
+        check_batch(&mut random, &batch, properties).await[1].assert_all_on_device();
     }
 }
 
@@ -222,9 +244,7 @@ async fn every_flat_type() {
             random_batch(&mut random, decodable_types(), 4200),
             random_properties(&mut random),
         );
-        check_batch(&mut random, &batch, properties)
-            .await
-            .assert_all_on_device();
+        check_batch(&mut random, &batch, properties).await[1].assert_all_on_device();
     }
 }
 
@@ -284,9 +304,7 @@ async fn every_encoding_of_every_type_that_takes_it() {
             );
             let batch = random_batch(&mut random, types, 4200);
             let properties = with_encoding(random_properties(&mut random), encoding);
-            check_batch(&mut random, &batch, properties)
-                .await
-                .assert_all_on_device();
+            check_batch(&mut random, &batch, properties).await[1].assert_all_on_device();
         }
     }
 }
@@ -307,7 +325,7 @@ async fn other_types_go_through_the_stock_scan_beside_them() {
             random_batch(&mut random, types, 3000),
             random_properties(&mut random),
         );
-        let scanned = check_batch(&mut random, &batch, properties).await;
+        let [_, scanned] = check_batch(&mut random, &batch, properties).await;
         scanned.assert_all_on_device();
         assert!(
             scanned.plan.contains("no kernel decodes its type"),
@@ -461,19 +479,28 @@ async fn rows_that_span_pages_stay_whole() {
     let input = tempfile::tempdir().unwrap();
     let lengths: Vec<_> = (0..400).map(|row| 1 + row * 37 % 700).collect();
     save_with_split_rows(&input.path().join("a.parquet"), &lengths, 250);
-    let ours = session("gpu");
-    let copy = copy_sql("t", "'gpu.memory_limit' '18MiB'");
-    scan(&ours, input.path(), &[TABLE, &copy])
-        .await
-        .unwrap()
-        .assert_all_on_device();
-
     let mut numbers = (0..).map(Some);
     let rows = lengths
         .iter()
         .map(|length| Some(numbers.by_ref().take(*length).collect::<Vec<_>>()));
     let expected: ArrayRef = Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(rows));
-    let found =
-        datafusion::arrow::compute::cast(ours.rows()["k=0"].column(0), expected.data_type());
-    assert_eq!(&found.unwrap(), &expected);
+
+    let copy = copy_sql("t", "'gpu.memory_limit' '18MiB'");
+    let small_pool = RuntimeEnvBuilder::new().with_memory_limit(16 << 20, 1.0);
+    let one_reader = SessionConfig::new().with_target_partitions(1);
+    let (on_gpu, on_cpu) = (session("gpu"), Session::with("cpu", one_reader, small_pool));
+    let statements = [TABLE, &copy];
+    scan(&on_gpu, input.path(), &statements)
+        .await
+        .unwrap()
+        .assert_all_on_device();
+    scan(&on_cpu, input.path(), &statements)
+        .await
+        .unwrap()
+        .assert_all_as_vectors();
+    for ours in [on_gpu, on_cpu] {
+        let found =
+            datafusion::arrow::compute::cast(ours.rows()["k=0"].column(0), expected.data_type());
+        assert_eq!(&found.unwrap(), &expected);
+    }
 }

@@ -7,7 +7,7 @@ use rand::RngExt;
 
 use crate::generate::{Generator, seeds};
 use crate::scan::{TABLE, encodings, random_batch, save, scan, session, with_encoding};
-use crate::support::{copy_sql, footer, is_own_process};
+use crate::support::{ENGINES, copy_sql, footer, is_own_process};
 
 const ROWS: usize = 200;
 
@@ -36,15 +36,16 @@ async fn damaged_pages_never_fault() {
     if !is_own_process(&[("GPU_SINK_EXACT_ALLOCATIONS", "1")]) {
         return;
     }
-    let (mut refused, mut decoded) = (0, 0);
+    let (mut refused, mut decoded, mut as_vectors) = (0, 0, 0);
     for seed in seeds(0..250) {
         println!("seed {seed}");
         let mut random = Generator::new(seed);
         let (encoding, types) = random.pick(&encodings());
         let item = random.pick(&types);
-        let list = DataType::new_list(item.clone(), true);
+        let list = DataType::new_list(item.clone(), seed % 2 == 0);
         let pairs = DataType::new_fixed_size_list(list.clone(), 2, true);
-        let data_type = random.pick(&[item, list, pairs]);
+        let data_type = random.pick(&[item.clone(), list.clone(), pairs]);
+        let is_vector = data_type == list && (item.is_integer() || item.is_floating());
         let batch = random_batch(&mut random, vec![data_type], ROWS);
         let mut properties = WriterProperties::builder()
             .set_compression(random.pick(&[
@@ -66,37 +67,31 @@ async fn damaged_pages_never_fault() {
         save(&path, &batch, properties);
         damage(&mut random, &path);
 
-        let ours = session("gpu");
-        match scan(
-            &ours,
-            input.path(),
-            &[TABLE, &copy_sql("t", "'format.compression' 'uncompressed'")],
-        )
-        .await
-        {
-            Ok(scanned) => {
-                decoded += usize::from(scanned.decoded_pages > 0);
-                assert_eq!(
-                    ours.rows()
-                        .values()
-                        .map(|rows| rows.num_rows())
-                        .sum::<usize>(),
-                    ROWS
-                );
-            }
-            Err(error) => {
-                refused += 1;
-                assert!(
-                    error.to_string().contains(path.to_str().unwrap()),
-                    "{error}"
-                );
-                assert_eq!(ours.entries(), [""; 0]);
+        let copy = copy_sql("t", "'format.compression' 'uncompressed'");
+        // Without a device, only these are the scan's own to decode.
+        let engines = ENGINES.into_iter().filter(|it| *it == "gpu" || is_vector);
+        for ours in engines.map(session) {
+            match scan(&ours, input.path(), &[TABLE, &copy]).await {
+                Ok(scanned) => {
+                    decoded += usize::from(scanned.decoded_pages > 0);
+                    as_vectors += usize::from(scanned.vector_pages > 0);
+                    let rows = ours.rows().into_values().map(|rows| rows.num_rows());
+                    assert_eq!(rows.sum::<usize>(), ROWS);
+                }
+                Err(error) => {
+                    refused += 1;
+                    assert!(
+                        error.to_string().contains(path.to_str().unwrap()),
+                        "{error}"
+                    );
+                    assert_eq!(ours.entries(), [""; 0]);
+                }
             }
         }
     }
     assert!(
-        refused > 0 && decoded > 0,
-        "{refused} refused, {decoded} decoded"
+        refused > 0 && decoded > 0 && as_vectors > 0,
+        "{refused} refused, {decoded} decoded, {as_vectors} as vectors"
     );
 }
 

@@ -120,33 +120,38 @@ async fn pruned_files_and_row_groups_are_not_decoded() {
 }
 
 #[tokio::test]
-async fn other_plans_keep_the_stock_scan_and_say_why() {
+async fn other_plans_are_scanned_on_the_host_and_say_why() {
     let input = input();
     for (query, options, reason) in [
         (
             "SELECT day AS k, vector FROM t LIMIT 5",
             "",
-            "the query has a LIMIT",
+            "stock (the query has a LIMIT)",
         ),
         (
             "SELECT day AS k, max(id) AS id FROM t GROUP BY day",
             "",
-            "AggregateExec stands between the scan and the write",
+            "stock (AggregateExec stands between the scan and the write)",
         ),
         (
             "SELECT day AS k, vector FROM t",
             "'gpu.scan' 'off'",
-            "gpu.scan is off",
+            "stock (gpu.scan is off)",
         ),
         (
             "SELECT day AS k, id + 1 AS n FROM t",
             "",
-            "every column needs the host; 'n': computed",
+            "stock (every column needs the host; 'n': computed)",
         ),
         (
             "SELECT day AS k, vector FROM t",
             "'gpu.engine' 'auto'",
-            "the files have under 256.0 MB",
+            "host (the files have under 256.0 MB)",
+        ),
+        (
+            "SELECT day AS k, vector FROM t",
+            "'gpu.devices' '0,0'",
+            "host (rows go to several devices by their keys)",
         ),
     ] {
         let scanned = compare(
@@ -154,7 +159,7 @@ async fn other_plans_keep_the_stock_scan_and_say_why() {
             &[TABLE, &copy_sql(&format!("({query})"), options)],
         )
         .await;
-        assert_shows(&scanned.plan, &[&format!("scan=stock ({reason})")]);
+        assert_shows(&scanned.plan, &[&format!("scan={reason}")]);
     }
 }
 
@@ -252,8 +257,10 @@ async fn many_readers_share_files_that_are_split_by_range_in_an_object_store() {
             .unwrap();
         if engine == "auto" {
             scanned.assert_all_on_device();
-            assert_shows(&scanned.plan, &["5 groups"]);
+        } else {
+            scanned.assert_all_as_vectors();
         }
+        assert_shows(&scanned.plan, &["5 groups"]);
         written.push(session.rows());
     }
     assert_eq!(written[0], written[1]);

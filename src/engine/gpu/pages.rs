@@ -9,11 +9,7 @@ use super::resident::{self, Resident};
 use super::{GpuEngine, SMALLEST_BUDGET};
 use crate::cuda::{self, Arena, Lane, PinnedPool, Shelf};
 use crate::decode;
-use crate::pages::{ColumnPages, Unit};
-
-/// Enough to fill the device with work, and to make a unit's launches count for little.
-const UNIT_COST: usize = 32 << 20;
-const SMALLEST_UNIT: usize = 64 << 10;
+use crate::pages::{BEST_UNIT, ColumnPages, Unit, unit_cost};
 
 /// The device memory and lanes for pages on their way into a window.
 pub struct PageIntake {
@@ -37,14 +33,14 @@ impl PageIntake {
         }
     }
 
-    /// The cost at which `readers` can all have a unit under way, within `host_share` too.
+    /// Within the device's share of memory, and within `host_share` too.
     pub fn unit_cost(&self, readers: usize, host_share: usize) -> usize {
-        (self.share.min(host_share) / 2 / readers).clamp(SMALLEST_UNIT, UNIT_COST)
+        unit_cost(readers, self.share.min(host_share))
     }
 
     /// For a reader of units that cost `unit_cost`, unless it would take more memory than they do.
     pub fn shelf(&self, unit_cost: usize) -> Option<Shelf> {
-        (unit_cost >= UNIT_COST / 2).then(|| Shelf::new(&self.for_shelves))
+        (unit_cost >= BEST_UNIT / 2).then(|| Shelf::new(&self.for_shelves))
     }
 
     /// Waits until there is room for a unit, or returns `None` if there never will be.

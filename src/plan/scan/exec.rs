@@ -17,8 +17,7 @@ use datafusion::physical_plan::metrics::{
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use parking_lot::Mutex;
 
-use super::split::Split;
-
+use super::split::{Decoder, Split};
 use crate::plan::GpuWriteExec;
 use crate::sink::{Feeder, InputStream, WriteSpec};
 
@@ -51,10 +50,11 @@ impl PhysicalOptimizerRule for ScanOnGpu {
 }
 
 /// Reads Parquet files for the [`GpuWriteExec`] above it, and decodes their pages on the device.
+/// Where the device takes none, it decodes lists of numbers on the host.
 ///
 /// Its input is DataFusion's plan for the same rows. The write runs that plan on the columns that
-/// expressions and keys need, and takes the others from the device. Executed by anything else, the
-/// node gives its input's rows.
+/// expressions and keys need, and takes the others from their decoder. Executed by anything else,
+/// the node gives its input's rows.
 #[derive(Debug)]
 pub struct GpuScanExec {
     input: Arc<dyn ExecutionPlan>,
@@ -68,10 +68,12 @@ pub struct GpuScanExec {
 pub struct Report {
     set: ExecutionPlanMetricsSet,
     pub decoded_pages: Count,
+    /// Pages of lists of numbers that the host decoded without parquet's reader.
+    pub vector_pages: Count,
     pub host_row_groups: Count,
     pub read_time: Time,
     pub decode_time: Time,
-    /// Why the host decoded what the device was to, each with the first file of its kind.
+    /// Why parquet's reader decoded a heavy column, each with the first file of its kind.
     notes: Mutex<BTreeMap<String, String>>,
 }
 
@@ -83,6 +85,7 @@ impl Report {
         let metric = || MetricBuilder::new(&set).with_type(MetricType::Summary);
         Self {
             decoded_pages: metric().global_counter("decoded_pages"),
+            vector_pages: metric().global_counter("vector_pages"),
             host_row_groups: metric().global_counter("host_row_groups"),
             read_time: metric().subset_time("read_time", 0),
             decode_time: metric().subset_time("decode_time", 0),
@@ -111,9 +114,10 @@ impl GpuScanExec {
     pub(in crate::plan) fn new(
         input: &Arc<dyn ExecutionPlan>,
         spec: &Arc<WriteSpec>,
+        decoder: Decoder,
     ) -> Result<Self, String> {
         Ok(Self {
-            split: Arc::new(Split::new(input, spec)?),
+            split: Arc::new(Split::new(input, spec, decoder)?),
             input: Arc::clone(input),
             spec: Arc::clone(spec),
             report: Arc::new(Report::new()),
@@ -136,32 +140,19 @@ impl GpuScanExec {
 
 impl DisplayAs for GpuScanExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Split { heavy, light, .. } = &*self.split;
+        let heavy: Vec<_> = heavy.iter().map(|column| column.name.clone()).collect();
+        let light = light.iter().map(|(name, why)| format!("{name} ({why})"));
         let notes = self.report.notes.lock();
-        let lists: [(_, Vec<_>); 3] = [
-            (
-                "gpu_columns",
-                self.split
-                    .heavy
-                    .iter()
-                    .map(|column| column.name.clone())
-                    .collect(),
-            ),
-            (
-                "cpu_columns",
-                self.split
-                    .light
-                    .iter()
-                    .map(|(name, reason)| format!("{name} ({reason})"))
-                    .collect(),
-            ),
-            (
-                "cpu_in_files",
-                notes
-                    .iter()
-                    .map(|(reason, file)| format!("{file} ({reason})"))
-                    .collect(),
-            ),
-        ];
+        let notes = notes.iter().map(|(why, file)| format!("{file} ({why})"));
+        let lists = match self.split.decoder {
+            Decoder::Device => vec![
+                ("gpu_columns", heavy),
+                ("cpu_columns", light.collect()),
+                ("cpu_in_files", notes.collect()),
+            ],
+            Decoder::Host => vec![("vectors", heavy), ("stock_in_files", notes.collect())],
+        };
         let lists = lists.iter().filter(|(_, items)| !items.is_empty());
         let lists: Vec<_> = lists
             .map(|(name, items)| format!("{name}=[{}]", items.join(", ")))
@@ -201,7 +192,7 @@ impl ExecutionPlan for GpuScanExec {
         let [input] = &children[..] else {
             return internal_err!("GpuScanExec has one input");
         };
-        Ok(Self::new(input, &self.spec)
+        Ok(Self::new(input, &self.spec, self.split.decoder)
             .map_or_else(|_| Arc::clone(input), |scan| Arc::new(scan) as _))
     }
 

@@ -24,7 +24,7 @@ use super::ahead::Pieces;
 use super::exec::Report;
 use super::heavy::{Columns, HeavyReader, Piece};
 use super::light::{self, row_numbers};
-use super::split::Split;
+use super::split::{Decoder, Split};
 use crate::pages::local;
 use crate::plan::culprit::{READING, file_name};
 use crate::sink::{Feeder, Input, InputStream, WriteSpec, off_runtime};
@@ -76,7 +76,9 @@ pub fn start(
                 .collect(),
         ),
     });
-    feeder.expect_pages();
+    if split.decoder == Decoder::Device {
+        feeder.expect_pages();
+    }
     let reader = |_| {
         let (queue, scan) = (Arc::clone(&scan), Arc::clone(&scan));
         let files = stream::iter(std::iter::from_fn(move || queue.files.lock().pop_front()));
@@ -217,8 +219,11 @@ impl FileScan {
             Columns::Device(all) => resident = Some(all.pick(picks)),
             Columns::Host(all) => {
                 let (start, picks) = (picks[0] as usize, UInt32Array::from(picks));
+                // A slice keeps the whole piece in memory, whatever a filter drops of it.
+                let is_slice = self.next_row - first == count as u64
+                    && (self.scan.keeps_every_row || 2 * count >= all[0].len());
                 for (column, values) in heavy.columns.iter().zip(all) {
-                    columns[column.input] = match self.next_row - first == count as u64 {
+                    columns[column.input] = match is_slice {
                         true => values.slice(start, count),
                         false => take(values, &picks, None)?,
                     };

@@ -17,11 +17,15 @@ use parquet::file::metadata::RowGroupMetaData;
 use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
+use super::exec::Report;
 use super::file::Scan;
-use super::split::Heavy;
+use super::split::{Decoder, Heavy};
 use crate::cuda::CudaError;
+use crate::engine::cast_exactly;
 use crate::engine::gpu::{GpuEngine, Resident};
-use crate::pages::{FileBytes, GroupReader, Shape, only_leaves};
+use crate::pages::{
+    ColumnPages, FileBytes, GroupReader, Shape, Unit, only_leaves, unit_cost, vector_items,
+};
 use crate::sink::{Profile, off_runtime};
 
 /// What each row of a unit takes for its weight, and in a window for its key id and place.
@@ -46,9 +50,13 @@ struct Group {
 
 enum Reader {
     Device(GroupReader, Arc<GpuEngine>),
-    /// With the number of the stream's next row.
-    Host(Box<ParquetRecordBatchStream<Box<dyn AsyncFileReader>>>, u64),
+    Vectors(GroupReader),
+    /// parquet's own, with the number of the stream's next row.
+    Stock(Box<ParquetRecordBatchStream<Box<dyn AsyncFileReader>>>, u64),
 }
+
+/// A unit, with its rows numbered in their row group, or why it is left to parquet's reader.
+type Decoded = Result<(Reader, Piece), String>;
 
 pub struct HeavyReader {
     scan: Arc<Scan>,
@@ -154,27 +162,13 @@ impl HeavyReader {
         };
         loop {
             let start = group.rows.start;
-            match group.reader {
+            let decoded = match group.reader {
                 Reader::Device(reader, engine) => {
-                    match self.decode(reader, &engine, row - start).await? {
-                        Ok((reader, rows, resident)) => {
-                            self.group = Some(Group {
-                                reader: Reader::Device(reader, engine),
-                                ..group
-                            });
-                            let rows = start + rows.start..start + rows.end;
-                            return Ok(Piece {
-                                rows,
-                                columns: Columns::Device(resident),
-                            });
-                        }
-                        Err(reason) => {
-                            self.scan.report.note(&self.file, reason);
-                            group.reader = self.host_reader(index, start, row)?;
-                        }
-                    }
+                    let decoded = self.decode_on_device(reader, engine, row - start).await?;
+                    decoded.inspect_err(|_| self.scan.report.host_row_groups.add(1))
                 }
-                Reader::Host(ref mut stream, ref mut next) => {
+                Reader::Vectors(reader) => self.decode_vectors(reader, row - start).await?,
+                Reader::Stock(ref mut stream, ref mut next) => {
                     let batch = stream.try_next().await?.ok_or_else(too_few_rows)?;
                     let rows = *next..*next + batch.num_rows() as u64;
                     *next = rows.end;
@@ -185,6 +179,18 @@ impl HeavyReader {
                             columns: Columns::Host(self.columns_of(&batch)?),
                         });
                     }
+                    continue;
+                }
+            };
+            match decoded {
+                Ok((reader, Piece { rows, columns })) => {
+                    self.group = Some(Group { reader, ..group });
+                    let rows = start + rows.start..start + rows.end;
+                    return Ok(Piece { rows, columns });
+                }
+                Err(reason) => {
+                    self.scan.report.note(&self.file, reason);
+                    group.reader = self.stock_reader(index, start, row)?;
                 }
             }
         }
@@ -192,52 +198,74 @@ impl HeavyReader {
 
     async fn open_group(&mut self, index: usize, row: u64) -> Result<Group> {
         let end = *self.ends.get(index).ok_or_else(too_few_rows)?;
-        let (scan, start) = (
-            &self.scan,
-            index.checked_sub(1).map_or(0, |before| self.ends[before]),
-        );
-        let (weight, profile) = self.estimate(self.footer.metadata().row_group(index));
-        // Only a filter can make a large input small.
-        let weight = if scan.keeps_every_row {
-            u64::MAX
-        } else {
-            weight
-        };
-        let mut reader = None;
-        if let Some(engine) = scan.feeder.device_for(weight, profile).await? {
-            let local = self.local.get_or_try_init(|| scan.local_copy(&self.file));
-            let local = local.await?.clone();
-            let bytes = FileBytes::new(scan.reader_of(&self.file)?, local, Handle::current());
-            let (footer, leaves) = (Arc::clone(self.footer.metadata()), self.leaves.clone());
-            let (cost, time) = (
-                engine
-                    .pages
-                    .unit_cost(scan.readers, scan.feeder.page_budget()),
-                scan.report.read_time.clone(),
-            );
-            let open = move || {
-                let _timer = time.timer();
-                Ok(GroupReader::open(
-                    &bytes,
-                    (&footer, index),
-                    &leaves,
-                    row - start..end - start,
-                    cost,
-                ))
-            };
-            match off_runtime(open).await? {
-                Ok(mut pages) => {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let (scan, rows) = (Arc::clone(&self.scan), row - start..end - start);
+        let (readers, budget) = (scan.readers, scan.feeder.page_budget());
+        let reader = match self.device_for(index).await? {
+            Some(engine) => {
+                let cost = engine.pages.unit_cost(readers, budget);
+                self.open_pages(index, rows, cost).await?.map(|mut pages| {
                     pages.shelf = engine.pages.shelf(cost);
-                    reader = Some(Reader::Device(pages, engine));
-                }
-                Err(error) => scan.report.note(&self.file, error.to_string()),
+                    Reader::Device(pages, engine)
+                })
             }
+            None if scan.split.decoder == Decoder::Host => {
+                // The rows that are decoded here also need the windows' memory.
+                let cost = unit_cost(readers, budget / 4);
+                self.open_pages(index, rows, cost)
+                    .await?
+                    .map(Reader::Vectors)
+            }
+            None => None,
+        };
+        if !matches!(reader, Some(Reader::Device(..))) {
+            scan.report.host_row_groups.add(1);
         }
-        let reader = reader.map_or_else(|| self.host_reader(index, start, row), Ok)?;
         Ok(Group {
             rows: start..end,
-            reader,
+            reader: reader.map_or_else(|| self.stock_reader(index, start, row), Ok)?,
         })
+    }
+
+    async fn device_for(&mut self, group: usize) -> Result<Option<Arc<GpuEngine>>> {
+        if self.scan.split.decoder == Decoder::Host {
+            return Ok(None);
+        }
+        let (weight, profile) = self.estimate(self.footer.metadata().row_group(group));
+        // Only a filter can make a large input small.
+        let weight = match self.scan.keeps_every_row {
+            true => u64::MAX,
+            false => weight,
+        };
+        self.scan.feeder.device_for(weight, profile).await
+    }
+
+    async fn open_pages(
+        &mut self,
+        group: usize,
+        rows: Range<u64>,
+        cost: usize,
+    ) -> Result<Option<GroupReader>> {
+        let scan = &self.scan;
+        let local = self.local.get_or_try_init(|| scan.local_copy(&self.file));
+        let local = local.await?.clone();
+        let bytes = FileBytes::new(scan.reader_of(&self.file)?, local, Handle::current());
+        let (footer, leaves) = (Arc::clone(self.footer.metadata()), self.leaves.clone());
+        let time = scan.report.read_time.clone();
+        let open = move || {
+            let _timer = time.timer();
+            Ok(GroupReader::open(
+                &bytes,
+                (&footer, group),
+                &leaves,
+                rows,
+                cost,
+            ))
+        };
+        let opened = off_runtime(open).await?;
+        Ok(opened
+            .map_err(|error| scan.report.note(&self.file, error.to_string()))
+            .ok())
     }
 
     fn estimate(&self, group: &RowGroupMetaData) -> (u64, Profile) {
@@ -257,57 +285,72 @@ impl HeavyReader {
         )
     }
 
-    /// Decodes the unit at `row` of the row group, or says why the device cannot.
-    async fn decode(
+    async fn decode_vectors(&mut self, mut reader: GroupReader, row: u64) -> Result<Decoded> {
+        let (schema, descr) = (self.footer.schema(), self.footer.parquet_schema());
+        let describe = |(column, (leaf, _)): (&Heavy, &(usize, _))| {
+            let data_type = schema.field_with_name(&column.name)?.data_type();
+            Ok((descr.column(*leaf), data_type.clone()))
+        };
+        let wanted = self.columns.iter().zip(&self.leaves).map(describe);
+        let (wanted, scan) = (wanted.collect::<Result<Vec<_>>>()?, Arc::clone(&self.scan));
+        let decode = move || {
+            let unit = read_unit(&scan.report, &mut reader, row)?;
+            let _held = (
+                scan.feeder.charge(unit.host_size()),
+                scan.report.decode_time.timer(),
+            );
+            let to_array = |(pages, (leaf, data_type)): (&ColumnPages, &(_, _))| {
+                let items = vector_items(data_type).expect("`Shape::of` has compared the types");
+                cast_exactly(&pages.to_vectors(&unit.rows, leaf, items)?, data_type)
+            };
+            let arrays: Result<_> = unit.columns.iter().zip(&wanted).map(to_array).collect();
+            let columns = Columns::Host(arrays.map_err(|error| error.strip_backtrace())?);
+            scan.report.vector_pages.add(unit.page_count());
+            let rows = unit.rows;
+            Ok((Reader::Vectors(reader), Piece { rows, columns }))
+        };
+        off_runtime(move || Ok(decode())).await
+    }
+
+    async fn decode_on_device(
         &mut self,
         mut reader: GroupReader,
-        engine: &Arc<GpuEngine>,
+        engine: Arc<GpuEngine>,
         row: u64,
-    ) -> Result<Result<(GroupReader, Range<u64>, Resident), String>> {
+    ) -> Result<Decoded> {
         let report = Arc::clone(&self.scan.report);
-        let read = move || {
-            let _timer = report.read_time.timer();
-            Ok(reader.unit_at(row, ROW_COST).map(|unit| (reader, unit)))
-        };
+        let read = move || Ok(read_unit(&report, &mut reader, row).map(|unit| (reader, unit)));
         let (reader, unit) = match off_runtime(read).await? {
             Ok(read) => read,
-            Err(error) => return Ok(Err(error.to_string())),
+            Err(reason) => return Ok(Err(reason)),
         };
         let _charge = self.scan.feeder.charge(unit.host_size());
         let Some(room) = engine.pages.reserve(&unit).await else {
             return Ok(Err("its pages are too large for gpu.memory_limit".into()));
         };
-        let (engine, report, rows) = (
-            Arc::clone(engine),
-            Arc::clone(&self.scan.report),
-            unit.rows.clone(),
-        );
+        let report = Arc::clone(&self.scan.report);
         let held: Vec<_> = self.columns.iter().map(|column| column.held).collect();
         let decode = move || {
             let _timer = report.decode_time.timer();
             match engine.decode(&unit, &held, room) {
                 Ok(Some(resident)) => {
-                    report
-                        .decoded_pages
-                        .add(unit.columns.iter().map(|column| column.pages.len()).sum());
-                    Ok(Ok(resident))
+                    report.decoded_pages.add(unit.page_count());
+                    let (rows, columns) = (unit.rows, Columns::Device(resident));
+                    Ok(Ok((
+                        Reader::Device(reader, engine),
+                        Piece { rows, columns },
+                    )))
                 }
                 Ok(None) => Ok(Err("an index or the size of a list is out of range".into())),
                 Err(error @ CudaError::OutOfMemory { .. }) => Ok(Err(error.to_string())),
                 Err(error) => Err(error.into()),
             }
         };
-        Ok(self
-            .scan
-            .feeder
-            .blocking(decode)
-            .await?
-            .map(|resident| (reader, rows, resident)))
+        self.scan.feeder.blocking(decode).await
     }
 
     /// Reads the row group that begins at `start`, from `row` on.
-    fn host_reader(&self, group: usize, start: u64, row: u64) -> Result<Reader> {
-        self.scan.report.host_row_groups.add(1);
+    fn stock_reader(&self, group: usize, start: u64, row: u64) -> Result<Reader> {
         let leaves = self.leaves.iter().map(|(leaf, _)| *leaf);
         let wanted = [
             RowSelector::skip((row - start) as usize),
@@ -322,7 +365,7 @@ impl HeavyReader {
         .with_row_selection(wanted.to_vec().into())
         .with_batch_size(self.scan.context.session_config().batch_size())
         .build()?;
-        Ok(Reader::Host(Box::new(stream), row))
+        Ok(Reader::Stock(Box::new(stream), row))
     }
 
     fn columns_of(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
@@ -333,6 +376,13 @@ impl HeavyReader {
         };
         self.columns.iter().map(column).collect()
     }
+}
+
+fn read_unit(report: &Report, reader: &mut GroupReader, row: u64) -> Result<Unit, String> {
+    let _timer = report.read_time.timer();
+    reader
+        .unit_at(row, ROW_COST)
+        .map_err(|error| error.to_string())
 }
 
 fn too_few_rows() -> DataFusionError {

@@ -14,8 +14,16 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
 
-use crate::pages::{has_same_values, is_decodable};
+use crate::pages::{has_same_values, is_decodable, vector_items};
 use crate::sink::WriteSpec;
+
+/// Who takes the heavy columns' pages. The host takes only lists of numbers, since parquet's own
+/// reader is as fast on the rest.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decoder {
+    Device,
+    Host,
+}
 
 /// What an operator between the scan and the write does to each batch.
 #[derive(Debug)]
@@ -37,6 +45,7 @@ pub struct Heavy {
 
 #[derive(Debug)]
 pub struct Split {
+    pub decoder: Decoder,
     pub config: FileScanConfig,
     pub source: ParquetSource,
     /// From the scan upwards.
@@ -57,7 +66,11 @@ pub fn reads_parquet(plan: &Arc<dyn ExecutionPlan>) -> bool {
 
 impl Split {
     /// An error says why the stock scan stays.
-    pub fn new(mut plan: &Arc<dyn ExecutionPlan>, spec: &WriteSpec) -> Result<Self, String> {
+    pub fn new(
+        mut plan: &Arc<dyn ExecutionPlan>,
+        spec: &WriteSpec,
+        decoder: Decoder,
+    ) -> Result<Self, String> {
         let (output, mut stages) = (plan.schema(), Vec::new());
         let (config, source) = loop {
             if plan.fetch().is_some() {
@@ -86,7 +99,7 @@ impl Split {
             plan = plan.children()[0];
         };
         stages.reverse();
-        check_scan(config, source, spec)?;
+        check_scan(config, source, spec, decoder)?;
 
         let (origins, mut looked_at) = trace(source, &stages);
         let by_sink = spec.looked_at().into_iter();
@@ -102,6 +115,11 @@ impl Split {
                 Some(origin) if looked_at.contains(&origin.in_table) => "in an expression or a key",
                 Some(_) if !fits || !is_decodable(field.data_type()) => {
                     "no kernel decodes its type"
+                }
+                Some(_)
+                    if decoder == Decoder::Host && vector_items(field.data_type()).is_none() =>
+                {
+                    "no list of numbers"
                 }
                 Some(Origin { in_table, scanned }) => {
                     let name = table.field(in_table).name().clone();
@@ -121,6 +139,7 @@ impl Split {
         }
         let (config, source) = (config.clone(), source.clone());
         Ok(Self {
+            decoder,
             config,
             source,
             stages,
@@ -148,11 +167,12 @@ fn check_scan(
     config: &FileScanConfig,
     source: &ParquetSource,
     spec: &WriteSpec,
+    decoder: Decoder,
 ) -> Result<(), String> {
     let crypto = &source.table_parquet_options().crypto;
     if !spec.options.scan {
         Err("gpu.scan is off".into())
-    } else if spec.devices().len() > 1 {
+    } else if decoder == Decoder::Device && spec.devices().len() > 1 {
         Err("rows go to several devices by their keys".into())
     } else if config.expr_adapter_factory.is_some() {
         Err("the table adapts its files in a way of its own".into())

@@ -7,39 +7,40 @@ use parquet::encodings::rle::RleDecoder;
 use parquet::errors::{ParquetError, Result};
 use parquet::schema::types::ColumnDescPtr;
 
-use super::rows::Piece;
-use crate::pages::{Page, Values};
+use super::{Page, Piece, Values};
 
 /// Values that are decoded at once, and are still in the cache when they are copied.
 const BATCH: usize = 1 << 15;
 
 type Put<'a> = &'a mut dyn FnMut(&[u8]);
 
-/// Hands the piece's values to `put` in order, as little-endian numbers of `size` bytes.
-pub fn decode(
-    piece: &Piece,
-    dictionary: Option<&Page>,
-    (leaf, size): (&ColumnDescPtr, usize),
-    put: Put,
-) -> Result<()> {
-    let encoding = match (&piece.page.values, dictionary, size) {
-        (Values::Plain { at }, ..) => {
-            put(&piece.page.data[at + piece.values.start * size..at + piece.values.end * size]);
-            return Ok(());
+impl Piece<'_> {
+    /// Hands the values to `put` in order, as little-endian numbers of `size` bytes.
+    pub fn decode(
+        &self,
+        dictionary: Option<&Page>,
+        (leaf, size): (&ColumnDescPtr, usize),
+        put: Put,
+    ) -> Result<()> {
+        let encoding = match (&self.page.values, dictionary, size) {
+            (Values::Plain { at }, ..) => {
+                put(&self.page.data[at + self.values.start * size..at + self.values.end * size]);
+                return Ok(());
+            }
+            (Values::Indices(_), Some(entries), 2) => return look_up::<2>(self, entries, put),
+            (Values::Indices(_), Some(entries), 4) => return look_up::<4>(self, entries, put),
+            (Values::Indices(_), Some(entries), 8) => return look_up::<8>(self, entries, put),
+            (Values::Split { .. }, ..) => Encoding::BYTE_STREAM_SPLIT,
+            (Values::Deltas(_), ..) => Encoding::DELTA_BINARY_PACKED,
+            (Values::Suffixes { .. }, ..) => Encoding::DELTA_BYTE_ARRAY,
+            _ => return Err(ParquetError::General("a page holds no numbers".into())),
+        };
+        // Only the bits matter, so floats are read as integers.
+        match size {
+            4 => unpack::<Int32Type>(self, leaf, encoding, put),
+            8 => unpack::<Int64Type>(self, leaf, encoding, put),
+            _ => unpack::<FixedLenByteArrayType>(self, leaf, encoding, put),
         }
-        (Values::Indices(_), Some(entries), 2) => return look_up::<2>(piece, entries, put),
-        (Values::Indices(_), Some(entries), 4) => return look_up::<4>(piece, entries, put),
-        (Values::Indices(_), Some(entries), 8) => return look_up::<8>(piece, entries, put),
-        (Values::Split { .. }, ..) => Encoding::BYTE_STREAM_SPLIT,
-        (Values::Deltas(_), ..) => Encoding::DELTA_BINARY_PACKED,
-        (Values::Suffixes { .. }, ..) => Encoding::DELTA_BYTE_ARRAY,
-        _ => return Err(ParquetError::General("a page holds no numbers".into())),
-    };
-    // Only the bits matter, so floats are read as integers.
-    match size {
-        4 => unpack::<Int32Type>(piece, leaf, encoding, put),
-        8 => unpack::<Int64Type>(piece, leaf, encoding, put),
-        _ => unpack::<FixedLenByteArrayType>(piece, leaf, encoding, put),
     }
 }
 
