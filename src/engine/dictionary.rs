@@ -1,10 +1,15 @@
 //! When a column chunk gets a dictionary. Both engines decide here.
 
+use parquet::basic::Compression;
+
 use crate::cuda::abi::{SAMPLE_SIZE, Sample};
 use crate::format::{DictionaryUse, Layout, Leaf};
 
 /// Compression takes much of what a dictionary saves, so it has to save more than a little.
 const WORTHWHILE_SHARE: f64 = 0.75;
+/// A sorted column's repeats are neighbours, which compress better than indices do, until their
+/// runs are this long.
+const LEAST_RUN_IF_SORTED: u64 = 32;
 /// The dictionary of all bytes costs a page of 1 KiB, so a chunk should be much larger.
 const LEAST_VALUES_FOR_ALL_BYTES: usize = 4096;
 
@@ -40,6 +45,13 @@ pub fn is_wanted(layout: &Layout, leaf: &Leaf, all: Tally, distinct: Tally) -> b
         && distinct.plain_size <= layout.properties.dictionary_page_size_limit() as u64;
     match leaf.dictionary {
         DictionaryUse::Never => false,
+        DictionaryUse::WhereItPays
+            if layout.is_sorted_by(leaf)
+                && leaf.compression != Compression::UNCOMPRESSED
+                && all.count < LEAST_RUN_IF_SORTED * distinct.count =>
+        {
+            false
+        }
         DictionaryUse::WhereItPays => {
             fits && (encoded_size as f64) < all.plain_size as f64 * WORTHWHILE_SHARE
         }

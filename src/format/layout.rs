@@ -132,6 +132,14 @@ impl Layout {
         })
     }
 
+    /// Whether `leaf` is the first that the rows of a file are in order of.
+    pub fn is_sorted_by(&self, leaf: &Leaf) -> bool {
+        let first = self.sorting_columns.iter().flatten().next();
+        first.is_some_and(|first| {
+            self.leaves[first.column_idx as usize].descr.path() == leaf.descr.path()
+        })
+    }
+
     /// The size at which a page ends. With one more row it still fits in 31 bits.
     pub fn page_size(&self) -> usize {
         self.properties.data_page_size_limit().min(1 << 30)

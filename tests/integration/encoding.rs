@@ -425,3 +425,21 @@ async fn content_defined_chunking_moves_the_write_to_the_cpu() {
     assert!(written.metric("cpu_pages") >= 8000 * 8 / 4096 && written.metric("gpu_pages") == 0);
     session.assert_holds(&[batch]);
 }
+
+#[tokio::test]
+async fn a_sorted_column_gets_a_dictionary_only_for_long_runs() {
+    const ROWS: i64 = 150_000;
+    for (repeats, has_dictionary) in [(4, false), (400, true)] {
+        let shuffled = (0..ROWS).map(|row| row * 7919 % ROWS / repeats);
+        let column: ArrayRef = Arc::new(Int64Array::from_iter_values(shuffled));
+        let batches = [keyed(1, [column])];
+        for engine in ENGINES {
+            let session = Session::new(engine);
+            let sorted = copy_sql("(SELECT * FROM t ORDER BY c0)", "");
+            session.table(&batches).write(&sorted).await;
+            assert_eq!(uses(&session, 0, Encoding::RLE_DICTIONARY), has_dictionary);
+            // Indices would take nearly two bytes a row.
+            assert!(stored_size(&session) < ROWS as u64, "{engine}");
+        }
+    }
+}

@@ -52,8 +52,8 @@ impl Drawn {
         };
         let present = self.among as f64;
         let mut distinct = dictionary::estimate_distinct(tally(present), sample);
-        if distinct.count as f64 > present / 2.0 {
-            // Most values are still new, so more rows will bring more of them.
+        // More rows bring more values while most are still new, or if the old ones cannot return.
+        if distinct.count as f64 > present / 2.0 || layout.is_sorted_by(leaf) {
             distinct = tally(distinct.count as f64 * self.scale);
         }
         dictionary::is_wanted(layout, leaf, tally(present * self.scale), distinct)
