@@ -15,6 +15,8 @@ const ALIGNMENT: usize = 16;
 
 /// The driver gives whole pages to an allocation of more than half a page.
 const DEVICE_PAGE: usize = 2 << 20;
+/// One part in this many of a limit is left for the driver's page tables and part-used pages.
+const DRIVER_SHARE: usize = 64;
 
 /// Gives every buffer an allocation of its own, so that a memory checker sees each one's bounds.
 static EXACT: LazyLock<bool> =
@@ -134,7 +136,7 @@ impl DevicePool {
         };
         Arc::new(Self {
             device,
-            limit,
+            limit: limit - limit / DRIVER_SHARE,
             slab_size,
             state: Mutex::default(),
         })
@@ -156,7 +158,8 @@ impl DevicePool {
             size if size > DEVICE_PAGE / 2 => {
                 size.next_multiple_of(DEVICE_PAGE.max(1 << (size.ilog2() - 4)))
             }
-            size => size.next_multiple_of(1 << size.ilog2().saturating_sub(4)),
+            // These share a page, and fill it.
+            size => size.next_power_of_two(),
         };
         let mut state = self.state.lock();
         if headroom > 0 {
