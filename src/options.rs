@@ -240,7 +240,7 @@ options! {
     memory_limit: Option<usize> = None, Optional(SIZE);
     /// Under auto, an input of fewer bytes than this stays on the CPU.
     min_input_size: usize = 256 << 20, SIZE;
-    /// Whether the GPU also decodes the Parquet files that a write reads.
+    /// Whether a write decodes the Parquet files that it reads, or leaves that to DataFusion.
     scan: bool = true, FLAG;
     /// On a cluster, whether each key goes to one task. Unset, unless the keys are few.
 shuffle: Option<bool> = None, Optional(FLAG);
