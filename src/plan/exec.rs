@@ -139,7 +139,10 @@ impl GpuWriteExec {
             return self;
         }
         let scan = self.scan_on_device();
-        let on_host = || GpuScanExec::new(&self.input, &self.sink.spec, Decoder::Host).ok();
+        let on_host = || {
+            let scan = GpuScanExec::new(&self.input, &self.sink.spec, Decoder::Host);
+            scan.ok().filter(|scan| scan.check_sizes().is_ok())
+        };
         if let Some(scan) = scan.or_else(on_host) {
             self.input = Arc::new(scan);
         }
@@ -157,6 +160,7 @@ impl GpuWriteExec {
                 self.has_small_files = true;
                 format!("the files have under {}", human_readable_size(least))
             }
+            Ok(scan) if let Err(reason) = scan.check_sizes() => reason,
             // Asked last, since starting the driver takes longer than a small write.
             Ok(scan) => return spec.reason_against_gpu().is_none().then_some(scan),
             Err(reason) => reason,

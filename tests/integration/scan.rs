@@ -66,6 +66,9 @@ pub fn session(engine: &'static str) -> Session {
     Session::with(engine, config, RuntimeEnvBuilder::new())
 }
 
+/// Has the CPU engine's scan take files and row groups of any size.
+pub const ANY_SIZE: &str = "SET gpu.min_input_size = 0";
+
 /// Runs `statements`, of which the last is a write. `$IN` stands for `input`.
 pub async fn scan(session: &Session, input: &Path, statements: &[&str]) -> Result<Scanned> {
     let expand = |sql: &str| session.expand(&sql.replace("$IN", input.to_str().unwrap()));
@@ -99,6 +102,9 @@ pub async fn compare_engines(input: &Path, statements: &[&str]) -> [Scanned; 2] 
     let expected = stock.rows();
     let check = async |engine| {
         let ours = session(engine);
+        if engine == "cpu" {
+            ours.query(ANY_SIZE).await;
+        }
         let scanned = scan(&ours, input, statements).await.unwrap();
         let found = ours.rows();
         assert!(!expected.is_empty() && found.keys().eq(expected.keys()));
@@ -489,7 +495,7 @@ async fn rows_that_span_pages_stay_whole() {
     let small_pool = RuntimeEnvBuilder::new().with_memory_limit(16 << 20, 1.0);
     let one_reader = SessionConfig::new().with_target_partitions(1);
     let (on_gpu, on_cpu) = (session("gpu"), Session::with("cpu", one_reader, small_pool));
-    let statements = [TABLE, &copy];
+    let statements = [ANY_SIZE, TABLE, &copy];
     scan(&on_gpu, input.path(), &statements)
         .await
         .unwrap()

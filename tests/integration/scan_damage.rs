@@ -6,7 +6,7 @@ use parquet::file::properties::{WriterProperties, WriterVersion};
 use rand::RngExt;
 
 use crate::generate::{Generator, seeds};
-use crate::scan::{TABLE, encodings, random_batch, save, scan, session, with_encoding};
+use crate::scan::{ANY_SIZE, TABLE, encodings, random_batch, save, scan, session, with_encoding};
 use crate::support::{ENGINES, copy_sql, footer, is_own_process};
 
 const ROWS: usize = 200;
@@ -71,7 +71,7 @@ async fn damaged_pages_never_fault() {
         // Without a device, only these are the scan's own to decode.
         let engines = ENGINES.into_iter().filter(|it| *it == "gpu" || is_vector);
         for ours in engines.map(session) {
-            match scan(&ours, input.path(), &[TABLE, &copy]).await {
+            match scan(&ours, input.path(), &[ANY_SIZE, TABLE, &copy]).await {
                 Ok(scanned) => {
                     decoded += usize::from(scanned.decoded_pages > 0);
                     as_vectors += usize::from(scanned.vector_pages > 0);

@@ -145,8 +145,8 @@ async fn other_plans_are_scanned_on_the_host_and_say_why() {
         ),
         (
             "SELECT day AS k, vector FROM t",
-            "'gpu.engine' 'auto'",
-            "host (the files have under 256.0 MB)",
+            "'gpu.engine' 'auto', 'gpu.min_input_size' '4MiB'",
+            "host (the files have under 4.0 MB)",
         ),
         (
             "SELECT day AS k, vector FROM t",

@@ -12,7 +12,7 @@ use parquet::file::properties::WriterProperties;
 use crate::generate::{Generator, seeds};
 use crate::scan::{
     TABLE, check_batch, compare_engines, encodings, random_batch, random_properties, save, scan,
-    with_encoding,
+    session, with_encoding,
 };
 use crate::support::{Session, copy_sql, ids, keyed};
 
@@ -93,4 +93,26 @@ async fn a_row_group_larger_than_the_pool_stays_inside_it() {
     scanned.assert_all_as_vectors();
     ours.assert_holds(&[batch]);
     assert!(scanned.peak_host_memory <= POOL, "{}", scanned.plan);
+}
+
+#[tokio::test]
+async fn what_parquets_reader_does_faster_is_left_to_it() {
+    for (rows, group_rows, width, shown) in [
+        (2000, 2000, 64, "vectors=[c0], metrics"),
+        (2000, 100, 64, "its row groups are small"),
+        (50_000, 50_000, 3, "its lists short"),
+        (100, 100, 64, "]\n  DataSourceExec"),
+    ] {
+        let input = tempfile::tempdir().unwrap();
+        let batch = keyed(3, [Generator::new(0).embeddings(rows, width)]);
+        let properties = WriterProperties::builder().set_max_row_group_row_count(Some(group_rows));
+        save(&input.path().join("a.parquet"), &batch, properties);
+        let ours = session("cpu");
+        let scanned = scan(&ours, input.path(), &[TABLE, &copy_sql("t", "")])
+            .await
+            .unwrap();
+        assert!(scanned.plan.contains(shown), "{}", scanned.plan);
+        assert_eq!(scanned.vector_pages > 0, group_rows == 2000);
+        ours.assert_holds(&[batch]);
+    }
 }

@@ -106,9 +106,12 @@ impl Report {
 
 impl GpuScanExec {
     pub(in crate::plan) fn stored_size(&self) -> u64 {
-        let groups = self.split.config.file_groups.iter();
-        let files = groups.flat_map(|group| group.iter());
-        files.map(PartitionedFile::effective_size).sum()
+        self.split.stored_size()
+    }
+
+    /// Fails where DataFusion's scan is the faster.
+    pub(in crate::plan) fn check_sizes(&self) -> Result<(), String> {
+        self.split.check_sizes()
     }
 
     pub(in crate::plan) fn new(

@@ -30,6 +30,8 @@ use crate::sink::{Profile, off_runtime};
 
 /// What each row of a unit takes for its weight, and in a window for its key id and place.
 const ROW_COST: usize = 16;
+/// In bytes. parquet's reader is as fast on shorter ones.
+const SHORTEST_VECTOR: f64 = 32.0;
 
 /// The heavy columns of some rows, which are numbered from the start of the file.
 pub struct Piece {
@@ -129,7 +131,7 @@ impl HeavyReader {
             *end = end.saturating_add(group.num_rows().max(0) as u64);
             Some(*end)
         });
-        Ok(Self {
+        let mut reader = Self {
             scan: Arc::clone(scan),
             file,
             local: OnceCell::new(),
@@ -138,7 +140,24 @@ impl HeavyReader {
             columns,
             leaves,
             group: None,
-        })
+        };
+        if !reader.columns.is_empty() && !reader.is_worth_it() {
+            let reason = "its row groups are small, or its lists short";
+            scan.report.note(&reader.file, reason.into());
+            reader.columns.clear();
+        }
+        Ok(reader)
+    }
+
+    fn is_worth_it(&self) -> bool {
+        let (split, groups) = (&self.scan.split, self.footer.metadata().row_groups());
+        let row_cost = match split.decoder {
+            Decoder::Device => 0.0,
+            Decoder::Host => SHORTEST_VECTOR * self.leaves.len() as f64,
+        };
+        let gain = |group| self.estimate(group).0 as f64 - group.num_rows() as f64 * row_cost;
+        groups.iter().map(gain).sum::<f64>().max(0.0)
+            >= groups.len() as f64 * split.least_size as f64
     }
 
     /// Whether no filter drops `row`, and no other reader has its part of the file.

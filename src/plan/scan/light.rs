@@ -18,7 +18,8 @@ use datafusion::physical_plan::filter::batch_filter;
 use super::split::{Heavy, Split, Stage};
 use crate::sink::batch_of;
 
-/// The scan of one file. It gives NULL for the `heavy` columns, and each row's number last.
+/// The scan of one file. It gives NULL for the `heavy` columns, and if there are any, each row's
+/// number last.
 pub fn scan_of(
     split: &Split,
     template: &FileScanConfig,
@@ -36,7 +37,12 @@ pub fn scan_of(
     }
     let options = Arc::clone(context.session_config().options());
     let number = ScalarFunctionExpr::try_new(file_row_index(), Vec::new(), &schema, options)?;
-    columns.push(ProjectionExpr::new(Arc::new(number), "row number"));
+    // parquet takes time for the numbers, and more for each row group the more of them there are.
+    let number = match heavy {
+        [] => lit(ScalarValue::Null),
+        _ => Arc::new(number),
+    };
+    columns.push(ProjectionExpr::new(number, "row number"));
 
     let mut config = template.clone();
     config.file_groups = vec![FileGroup::new(vec![file])];

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
+use datafusion::common::human_readable_size;
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::Column;
@@ -14,8 +16,12 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
 
+use crate::options::Engine;
 use crate::pages::{has_same_values, is_decodable, vector_items};
 use crate::sink::WriteSpec;
+
+/// Of `gpu.min_input_size`, for `Split::least_size`.
+const LEAST_SHARE: u64 = 1024;
 
 /// Who takes the heavy columns' pages. The host takes only lists of numbers, since parquet's own
 /// reader is as fast on the rest.
@@ -46,6 +52,8 @@ pub struct Heavy {
 #[derive(Debug)]
 pub struct Split {
     pub decoder: Decoder,
+    /// Files and row groups of fewer bytes do not repay the calls that each takes here.
+    pub least_size: u64,
     pub config: FileScanConfig,
     pub source: ParquetSource,
     /// From the scan upwards.
@@ -138,14 +146,39 @@ impl Split {
             return Err(format!("every column needs the host; '{name}': {reason}"));
         }
         let (config, source) = (config.clone(), source.clone());
+        let least_size = match spec.options.engine {
+            Engine::Gpu => 0,
+            _ => spec.options.min_input_size as u64 / LEAST_SHARE,
+        };
         Ok(Self {
             decoder,
+            least_size,
             config,
             source,
             stages,
             heavy,
             light,
         })
+    }
+
+    fn files(&self) -> impl Iterator<Item = &PartitionedFile> {
+        self.config.file_groups.iter().flat_map(FileGroup::iter)
+    }
+
+    pub fn stored_size(&self) -> u64 {
+        self.files().map(PartitionedFile::effective_size).sum()
+    }
+
+    /// Fails if the files are small on average.
+    pub fn check_sizes(&self) -> Result<(), String> {
+        let total: u64 = self.files().map(|file| file.object_meta.size).sum();
+        match total < self.files().count() as u64 * self.least_size {
+            true => Err(format!(
+                "the files average under {}",
+                human_readable_size(self.least_size as usize)
+            )),
+            false => Ok(()),
+        }
     }
 
     /// Whether every row of every file is written.
