@@ -8,6 +8,7 @@ mod indices;
 mod pages;
 mod value;
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use datafusion::arrow::array::{Array, AsArray, downcast_primitive_array};
@@ -21,6 +22,9 @@ use crate::engine::dictionary::takes_all_bytes;
 use crate::format::{Chunk, Layout, Leaf};
 use pages::{NULL, PageWriter};
 use value::Value;
+
+/// Rows whose cache misses are taken together.
+const FETCHED_AHEAD: usize = 128;
 
 /// Where a row's values are among the items.
 enum Offsets<'a> {
@@ -201,8 +205,8 @@ impl<'a> Gather<'a> {
             .all(|source| matches!(source.offsets, Offsets::NoList) && source.nulls.is_none());
         let most_bytes = self.layout.page_size();
         let mut pages = PageWriter::new(self.layout, self.leaf, self.places.len());
-        let (mut lengths, mut values) = (Vec::new(), Vec::new());
-        for mut places in self
+        let (mut lengths, mut values, mut ranges) = (Vec::new(), Vec::new(), Vec::new());
+        for places in self
             .places
             .chunks(self.layout.properties.data_page_row_count_limit())
         {
@@ -217,20 +221,37 @@ impl<'a> Gather<'a> {
                 }
                 continue;
             }
-            while !places.is_empty() {
-                lengths.clear();
-                values.clear();
-                let mut size = 0;
-                while size < most_bytes
-                    && let Some((source, row)) = places.split_off_first()
-                {
-                    let (start, range) = (values.len(), self.sources[*source].items_of(*row));
+            let mut size = 0;
+            for places in places.chunks(FETCHED_AHEAD) {
+                // The same goes for these loops, which leave the rows in the cache for the next.
+                let range_of =
+                    |&(source, row): &(usize, usize)| (source, self.sources[source].items_of(row));
+                ranges.extend(places.iter().map(range_of));
+                for (source, range) in &ranges {
+                    black_box(
+                        range
+                            .clone()
+                            .unwrap_or_default()
+                            .next()
+                            .map(|it| items[*source].get(it)),
+                    );
+                }
+                for (source, range) in ranges.drain(..) {
+                    if size >= most_bytes {
+                        pages.write(&lengths, &values)?;
+                        size = 0;
+                    }
+                    if size == 0 {
+                        lengths.clear();
+                        values.clear();
+                    }
+                    let start = values.len();
                     lengths.push(range.as_ref().map_or(NULL, |range| range.len() as u32));
-                    items[*source].append(range.unwrap_or_default(), &mut values);
+                    items[source].append(range.unwrap_or_default(), &mut values);
                     size += V::plain_size(&values[start..]).max(1);
                 }
-                pages.write(&lengths, &values)?;
             }
+            pages.write(&lengths, &values)?;
         }
         pages.finish()
     }
