@@ -5,7 +5,7 @@ use std::fs::File;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, UInt32Array};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::common::{DataFusionError, Result, exec_err, internal_err};
 use datafusion::datasource::listing::PartitionedFile;
@@ -218,19 +218,40 @@ impl FileScan {
         match &mut piece.columns {
             Columns::Device(all) => resident = Some(all.pick(picks)),
             Columns::Host(all) => {
-                let (start, picks) = (picks[0] as usize, UInt32Array::from(picks));
-                // A slice keeps the whole piece in memory, whatever a filter drops of it.
-                let is_slice = self.next_row - first == count as u64
-                    && (self.scan.keeps_every_row || 2 * count >= all[0].len());
+                let picks = UInt32Array::from(picks);
                 for (column, values) in heavy.columns.iter().zip(all) {
-                    columns[column.input] = match is_slice {
-                        true => values.slice(start, count),
-                        false => take(values, &picks, None)?,
-                    };
+                    columns[column.input] = pick(values, &picks, self.scan.keeps_every_row)?;
                 }
             }
         }
         self.piece = Some(piece).filter(|piece| self.next_row < piece.rows.end);
         Input::of_columns(columns, resident).map(Some)
+    }
+}
+
+/// `picks` ascend. A slice keeps all of `values` in memory, so a few rows are copied, unless the
+/// others are written too.
+fn pick(values: &ArrayRef, picks: &UInt32Array, keeps_every_row: bool) -> Result<ArrayRef> {
+    let (first, count) = (picks.value(0) as usize, picks.len());
+    let are_neighbours = picks.value(count - 1) as usize == first + count - 1;
+    match are_neighbours && (keeps_every_row || 2 * count >= values.len()) {
+        true => Ok(values.slice(first, count)),
+        false => Ok(take(values, picks, None)?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_few_rows_that_a_filter_leaves_do_not_keep_the_others_in_memory() {
+        let values: ArrayRef = Arc::new(UInt32Array::from_iter_values(0..10_000));
+        let picks = UInt32Array::from_iter_values(500..600);
+        for (keeps_every_row, size) in [(false, 400), (true, 40_000)] {
+            let picked = pick(&values, &picks, keeps_every_row).unwrap();
+            assert_eq!(picked.as_ref(), &picks);
+            assert_eq!(picked.get_buffer_memory_size(), size);
+        }
     }
 }
