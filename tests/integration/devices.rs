@@ -17,7 +17,7 @@ use futures::{Stream, StreamExt};
 
 use crate::emulator::{EMULATE, emulator};
 use crate::generate::Generator;
-use crate::scan::{self, save};
+use crate::scan_support::{self, save};
 use crate::support::*;
 
 struct OneShot(
@@ -363,12 +363,13 @@ async fn a_scan_survives_each_failed_allocation_and_cleans_up_after_each_failed_
         // The scan's calls are a write's first.
         for (call, device) in (0..25).zip(&mut devices) {
             let (session, copy) = (
-                scan::session("gpu"),
+                scan_support::session("gpu"),
                 copy_sql("t", &format!("'gpu.devices' '{device}'")),
             );
             set("failure", 0);
             set(countdown, call);
-            let outcome = scan::scan(&session, input.path(), &[scan::TABLE, &copy]).await;
+            let outcome =
+                scan_support::scan(&session, input.path(), &[scan_support::TABLE, &copy]).await;
             assert!(get(countdown) < 0);
             assert_eq!(
                 (outcome.is_ok(), get("allocated")),

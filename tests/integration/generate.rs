@@ -7,6 +7,7 @@ use datafusion::arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::DataType::{self, *};
 use datafusion::arrow::datatypes::{Field, Fields, Int32Type, TimeUnit, i256};
+use parquet::basic::Encoding;
 use rand::prelude::*;
 
 pub struct Generator(pub StdRng);
@@ -329,4 +330,32 @@ pub fn seeds(default: std::ops::Range<u64>) -> std::ops::Range<u64> {
         .map_or(default, |(first, end)| {
             first.parse().unwrap()..end.parse().unwrap()
         })
+}
+
+/// Each encoding that is not a default, with the types that take it.
+pub fn encodings() -> Vec<(Encoding, Vec<DataType>)> {
+    use DataType::*;
+    let integers = vec![
+        Int8,
+        UInt16,
+        Int32,
+        UInt32,
+        Int64,
+        UInt64,
+        Decimal128(15, 2),
+    ];
+    let (fixed, strings) = (
+        vec![Float16, FixedSizeBinary(3), Decimal128(38, 6)],
+        vec![Utf8, BinaryView],
+    );
+    vec![
+        (Encoding::RLE, vec![Boolean]),
+        (Encoding::DELTA_BINARY_PACKED, integers.clone()),
+        (
+            Encoding::BYTE_STREAM_SPLIT,
+            [integers, fixed.clone(), vec![Float32, Float64]].concat(),
+        ),
+        (Encoding::DELTA_LENGTH_BYTE_ARRAY, strings.clone()),
+        (Encoding::DELTA_BYTE_ARRAY, [strings, fixed].concat()),
+    ]
 }

@@ -19,6 +19,7 @@ mod scan;
 mod scan_damage;
 mod scan_plans;
 mod scan_readers;
+mod scan_support;
 mod scan_vectors;
 mod slt;
 mod statistics;

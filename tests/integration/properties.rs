@@ -9,7 +9,7 @@ use datafusion::prelude::SessionConfig;
 use rand::RngExt;
 
 use crate::audit::audit;
-use crate::generate::{Generator, seeds};
+use crate::generate::{Generator, encodings, seeds};
 use crate::support::{ENGINES, Session, is_own_process};
 
 /// Around the edges of a warp, a group of levels, a delta block, and the tiles of scans and sorts.
@@ -200,33 +200,8 @@ async fn lists_without_null_items() {
 
 #[tokio::test]
 async fn every_encoding_of_every_type_that_takes_it() {
-    use DataType::*;
-    let integers = vec![
-        Int8,
-        UInt16,
-        Int32,
-        UInt32,
-        Int64,
-        UInt64,
-        Decimal128(15, 2),
-    ];
-    let (fixed, strings) = (
-        vec![Float16, FixedSizeBinary(3), Decimal128(38, 6)],
-        vec![Utf8, BinaryView],
-    );
-    for (seed, (encoding, types)) in [
-        ("rle", vec![Boolean]),
-        ("delta_binary_packed", integers.clone()),
-        (
-            "byte_stream_split",
-            [integers, fixed.clone(), vec![Float32, Float64]].concat(),
-        ),
-        ("delta_length_byte_array", strings.clone()),
-        ("delta_byte_array", [strings, fixed].concat()),
-    ]
-    .into_iter()
-    .enumerate()
-    {
+    for (seed, (encoding, types)) in encodings().into_iter().enumerate() {
+        let encoding = &encoding.to_string().to_lowercase();
         let in_lists = types
             .iter()
             .map(|data_type| DataType::new_list(data_type.clone(), true));

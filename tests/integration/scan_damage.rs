@@ -5,8 +5,8 @@ use parquet::basic::Compression;
 use parquet::file::properties::{WriterProperties, WriterVersion};
 use rand::RngExt;
 
-use crate::generate::{Generator, seeds};
-use crate::scan::{ANY_SIZE, TABLE, encodings, random_batch, save, scan, session, with_encoding};
+use crate::generate::{Generator, encodings, seeds};
+use crate::scan_support::{ANY_SIZE, TABLE, random_batch, save, scan, session, with_encoding};
 use crate::support::{ENGINES, copy_sql, footer, is_own_process};
 
 const ROWS: usize = 200;

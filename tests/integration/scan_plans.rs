@@ -13,7 +13,7 @@ use parquet::file::properties::WriterProperties;
 use tempfile::TempDir;
 
 use crate::generate::Generator;
-use crate::scan::{TABLE, compare, save, scan, session};
+use crate::scan_support::{TABLE, compare, save, scan, session};
 use crate::support::{Session, copy_sql};
 
 const ROWS: i32 = 3000;

@@ -21,7 +21,7 @@ use datafusion::prelude::Expr;
 use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::file::properties::WriterProperties;
 
-use crate::scan::{save, scan, session};
+use crate::scan_support::{save, scan, session};
 use crate::support::{copy_sql, keyed};
 
 /// Gives `bytes` in place of what is stored at `path`, as a reader that decrypts would.

@@ -9,10 +9,10 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionConfig;
 use parquet::file::properties::WriterProperties;
 
-use crate::generate::{Generator, seeds};
-use crate::scan::{
-    TABLE, check_batch, compare_engines, encodings, random_batch, random_properties, save, scan,
-    session, with_encoding,
+use crate::generate::{Generator, encodings, seeds};
+use crate::scan_support::{
+    TABLE, check_batch, compare_engines, random_batch, random_properties, save, scan, session,
+    with_encoding,
 };
 use crate::support::{Session, copy_sql, ids, keyed};
 

@@ -4,7 +4,7 @@ use datafusion::arrow::array::RecordBatch;
 
 use crate::devices::{get, is_own_emulator};
 use crate::generate::Generator;
-use crate::scan::session;
+use crate::scan_support::session;
 use crate::support::{Session, Written, copy_sql, ids, in_batches, keyed, with_keys};
 
 fn rows_by_worker(written: &Written, workers: usize) -> Vec<usize> {
