@@ -220,22 +220,20 @@ impl HeavyReader {
         let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
         let (scan, rows) = (Arc::clone(&self.scan), row - start..end - start);
         let (readers, budget) = (scan.readers, scan.feeder.page_budget());
-        let reader = match self.device_for(index).await? {
-            Some(engine) => {
-                let cost = engine.pages.unit_cost(readers, budget);
-                self.open_pages(index, rows, cost).await?.map(|mut pages| {
-                    pages.shelf = engine.pages.shelf(cost);
-                    Reader::Device(pages, engine)
-                })
-            }
-            None if scan.split.decoder == Decoder::Host => {
-                // The rows that are decoded here also need the windows' memory.
-                let cost = unit_cost(readers, budget / 4);
-                self.open_pages(index, rows, cost)
-                    .await?
-                    .map(Reader::Vectors)
-            }
-            None => None,
+        let reader = if scan.split.decoder == Decoder::Host {
+            // The rows that are decoded here also need the windows' memory.
+            let cost = unit_cost(readers, budget / 4);
+            self.open_pages(index, rows, cost)
+                .await?
+                .map(Reader::Vectors)
+        } else if let Some(engine) = self.device_for(index).await? {
+            let cost = engine.pages.unit_cost(readers, budget);
+            self.open_pages(index, rows, cost).await?.map(|mut pages| {
+                pages.shelf = engine.pages.shelf(cost);
+                Reader::Device(pages, engine)
+            })
+        } else {
+            None
         };
         if !matches!(reader, Some(Reader::Device(..))) {
             scan.report.host_row_groups.add(1);
@@ -247,9 +245,6 @@ impl HeavyReader {
     }
 
     async fn device_for(&mut self, group: usize) -> Result<Option<Arc<GpuEngine>>> {
-        if self.scan.split.decoder == Decoder::Host {
-            return Ok(None);
-        }
         let (weight, profile) = self.estimate(self.footer.metadata().row_group(group));
         // Only a filter can make a large input small.
         let weight = match self.scan.keeps_every_row {

@@ -210,9 +210,10 @@ impl<'a> Gather<'a> {
             .places
             .chunks(self.layout.properties.data_page_row_count_limit())
         {
+            lengths.clear();
+            values.clear();
             if is_one_a_row {
                 // With so little in the loop, many of its cache misses are under way at once.
-                values.clear();
                 values.extend(places.iter().map(|(source, row)| items[*source].get(*row)));
                 lengths.resize(values.len(), 1);
                 let mut rest = &values[..];
@@ -228,22 +229,15 @@ impl<'a> Gather<'a> {
                     |&(source, row): &(usize, usize)| (source, self.sources[source].items_of(row));
                 ranges.extend(places.iter().map(range_of));
                 for (source, range) in &ranges {
-                    black_box(
-                        range
-                            .clone()
-                            .unwrap_or_default()
-                            .next()
-                            .map(|it| items[*source].get(it)),
-                    );
+                    let first = range.clone().and_then(|mut range| range.next());
+                    black_box(first.map(|item| items[*source].get(item)));
                 }
                 for (source, range) in ranges.drain(..) {
                     if size >= most_bytes {
                         pages.write(&lengths, &values)?;
-                        size = 0;
-                    }
-                    if size == 0 {
                         lengths.clear();
                         values.clear();
+                        size = 0;
                     }
                     let start = values.len();
                     lengths.push(range.as_ref().map_or(NULL, |range| range.len() as u32));
