@@ -7,7 +7,7 @@ use datafusion::arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::DataType::{self, *};
 use datafusion::arrow::datatypes::{Field, Fields, Int32Type, TimeUnit, i256};
-use parquet::basic::Encoding;
+use parquet::basic::{Compression, Encoding};
 use rand::prelude::*;
 
 pub struct Generator(pub StdRng);
@@ -357,5 +357,19 @@ pub fn encodings() -> Vec<(Encoding, Vec<DataType>)> {
         ),
         (Encoding::DELTA_LENGTH_BYTE_ARRAY, strings.clone()),
         (Encoding::DELTA_BYTE_ARRAY, [strings, fixed].concat()),
+    ]
+}
+
+/// Every codec that an input file can have.
+pub fn codecs() -> [Compression; 7] {
+    use Compression::*;
+    [
+        UNCOMPRESSED,
+        SNAPPY,
+        LZ4,
+        LZ4_RAW,
+        ZSTD(Default::default()),
+        GZIP(Default::default()),
+        BROTLI(Default::default()),
     ]
 }

@@ -12,11 +12,11 @@ use datafusion::physical_plan::collect;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::prelude::SessionConfig;
 use parquet::arrow::ArrowWriter;
-use parquet::basic::{Compression, Encoding};
+use parquet::basic::Encoding;
 use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder, WriterVersion};
 use rand::RngExt;
 
-use crate::generate::Generator;
+use crate::generate::{Generator, codecs};
 use crate::support::{Session, copy_sql, ids, keyed, metric};
 
 /// What the scan of a write did.
@@ -138,18 +138,8 @@ pub fn random_batch(random: &mut Generator, types: Vec<DataType>, rows: usize) -
 }
 
 pub fn random_properties(random: &mut Generator) -> WriterPropertiesBuilder {
-    use Compression::*;
-    let codecs = [
-        UNCOMPRESSED,
-        SNAPPY,
-        LZ4,
-        LZ4_RAW,
-        ZSTD(Default::default()),
-        GZIP(Default::default()),
-        BROTLI(Default::default()),
-    ];
     WriterProperties::builder()
-        .set_compression(random.pick(&codecs))
+        .set_compression(random.pick(&codecs()))
         .set_writer_version(random.pick(&[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]))
         .set_dictionary_enabled(random.0.random_bool(0.6))
         .set_dictionary_page_size_limit(random.pick(&[100, 3000, 1 << 20]))

@@ -2,11 +2,12 @@
 
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Float32Type};
-use parquet::basic::{Compression, Encoding};
+use parquet::basic::Encoding;
 use parquet::file::properties::WriterVersion;
 use rand::prelude::*;
 
 use super::*;
+use crate::generate::codecs;
 
 #[tokio::test]
 async fn every_encoding_loads_from_inside_a_page() {
@@ -55,7 +56,6 @@ async fn every_encoding_loads_from_inside_a_page() {
 
 #[tokio::test]
 async fn every_codec_and_kind_of_list_loads() {
-    use Compression::*;
     let files = Files::new();
     let item = Arc::new(Field::new("element", DataType::Float32, false));
     let kinds = [
@@ -63,16 +63,7 @@ async fn every_codec_and_kind_of_list_loads() {
         DataType::LargeList(item.clone()),
         DataType::FixedSizeList(item, 40),
     ];
-    let codecs = [
-        UNCOMPRESSED,
-        SNAPPY,
-        LZ4,
-        LZ4_RAW,
-        GZIP(Default::default()),
-        BROTLI(Default::default()),
-        ZSTD(Default::default()),
-    ];
-    for (codec, kind) in codecs.into_iter().zip(kinds.iter().cycle()) {
+    for (codec, kind) in codecs().into_iter().zip(kinds.iter().cycle()) {
         let column = cast(&vectors(0..120, 40), kind).unwrap();
         files.put(
             "a.parquet",
